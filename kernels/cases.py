@@ -1,0 +1,241 @@
+"""One list of op cases for every backend, each against its own formula in f64.
+
+The tests, `iris doctor` and the kernel benchmark all run it. Matrices are strided views inside poisoned buffers, so a
+read or write out of bounds, or an element left unwritten, fails the case.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from iris_cli.kernels.contract import F32, FLAT, Ops, Tensor, Update, Weight, Wrap
+
+# Relative error allowed. The 16-bit figures are about two roundings of the result.
+TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 5e-3, torch.float16: 7e-4}
+GUARD = 8
+
+
+class Bench:
+    """Makes a case's tensors, each with its exact values in f64."""
+
+    def __init__(self, ops: Ops) -> None:
+        self.ops = ops
+        self.random = torch.Generator().manual_seed(0)
+        self.guarded: list[Tensor] = []
+
+    def host(self, *shape: int, scale: float = 1.0, mean: float = 0.0, dtype: torch.dtype | None = None) -> Tensor:
+        return (torch.randn(shape, generator=self.random) * scale + mean).to(dtype or self.ops.dtype)
+
+    def exact(self, host: Tensor) -> Tensor:
+        return host.to(self.ops.device if self.ops.device.type == "cuda" else "cpu", torch.float64)
+
+    def matrix(self, host: Tensor) -> tuple[Tensor, Tensor]:
+        buffer = self.ops.upload(F.pad(host, (GUARD, GUARD, 1, 1), value=torch.nan), host.dtype)
+        self.guarded.append(buffer)
+        return buffer[1:-1, GUARD:-GUARD], self.exact(host)
+
+    def input(self, rows: int, cols: int, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
+        return self.matrix(self.host(rows, cols, dtype=dtype))
+
+    def output(self, rows: int, cols: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.matrix(torch.full((rows, cols), torch.nan, dtype=dtype or self.ops.dtype))[0]
+
+    def picture(self, *shape: int, mean: float = 0.0) -> tuple[Tensor, Tensor]:
+        host = self.host(*shape, mean=mean)
+        return self.ops.upload(host), self.exact(host)
+
+    def guards_intact(self) -> bool:
+        buffers = map(self.ops.download, self.guarded)
+        return all(edge.isnan().all() for x in buffers for edge in (x[0], x[-1], x[:, :GUARD], x[:, -GUARD:]))
+
+
+Run = tuple[Callable[[], list[Tensor]], list[Tensor]]  # a call of the op, and what its first call must return
+
+
+def linear(b: Bench, rows: int, inner: int, parts: tuple[int, ...], bias: bool = False, wide: bool = False) -> Run:
+    x, x64 = b.input(rows, inner)
+    hosts = tuple(b.host(part, inner, scale=inner**-0.5) for part in parts)
+    offset = b.host(sum(parts)) if bias else None
+    weight, out = b.ops.place(Weight(hosts, offset)), b.output(rows, sum(parts), F32 if wide else None)
+    want = x64 @ b.exact(torch.cat(hosts)).T + (0 if offset is None else b.exact(offset))
+    return lambda: [b.ops.linear(x, weight, out)], [want]
+
+
+def layer_norm(b: Bench, rows: int, cols: int) -> Run:
+    x, x64 = b.matrix(b.host(rows, cols, mean=5, dtype=F32))
+    value, value64 = b.input(rows, cols)
+    (gate, gate64), (scale, scale64), (shift, shift64) = (b.input(1, cols, F32) for _ in range(3))
+    out, update = b.output(rows, cols), Update(value, gate)
+    x64 = x64 + gate64 * value64
+    want = (x64 - x64.mean(1, True)) / (x64.var(1, correction=0, keepdim=True) + 1e-6).sqrt() * (1 + scale64) + shift64
+    return lambda: [b.ops.norm(x, out, 1e-6, center=True, scale=scale, shift=shift, update=update), x], [want, x64]
+
+
+def rms_norm(b: Bench, rows: int, cols: int) -> Run:
+    host = b.host(rows, cols, scale=30, dtype=F32)
+    host[::2, 3] = 16000
+    (x, x64), (weight, weight64), out = b.matrix(host), b.input(1, cols, F32), b.output(rows, cols)
+    want = x64 / (x64.square().mean(1, True) + 1e-6).sqrt() * weight64
+    return lambda: [b.ops.norm(x, out, 1e-6, center=False, weight=weight), x], [want, x64]
+
+
+def add(b: Bench, rows: int, cols: int, gate_rows: int) -> Run:
+    (x, x64), (value, value64) = b.input(rows, cols, F32), b.input(rows, cols)
+    gate, gate64 = b.input(gate_rows, cols, F32)
+
+    def run() -> list[Tensor]:
+        b.ops.add(x, value, gate, -0.25)
+        return [x]
+
+    return run, [x64 - 0.25 * gate64 * value64]
+
+
+def cast(b: Bench, rows: int, cols: int) -> Run:
+    (x, x64), out = b.input(rows, cols, F32), b.output(rows, cols)
+    return lambda: [b.ops.copy(x, out)], [x64]
+
+
+def rope(b: Bench, rows: int, q_heads: int, k_heads: int, size: int, halves: bool) -> Run:
+    qk, qk64 = b.matrix(b.host(rows, (q_heads + k_heads) * size, scale=300))
+    (q_weight, q64), (k_weight, k64) = b.input(1, size, F32), b.input(1, size, F32)
+    angles = b.host(rows, size // 2, scale=3, dtype=F32)
+    table, table64 = b.matrix(torch.stack([angles.cos(), angles.sin()], 2).flatten(1))
+    y = qk64.reshape(rows, -1, size)
+    y = y / (y.square().mean(2, True) + 1e-6).sqrt() * torch.cat([q64.expand(q_heads, -1), k64.expand(k_heads, -1)])
+    pairs = y.unflatten(2, (2, -1)).mT if halves else y.unflatten(2, (-1, 2))
+    turn = torch.view_as_complex(table64.reshape(rows, 1, -1, 2))
+    turned = torch.view_as_real(torch.view_as_complex(pairs.contiguous()) * turn)
+
+    def run() -> list[Tensor]:
+        b.ops.head_norm_rope(qk, q_heads, q_weight, k_weight, table, 1e-6, halves=halves)
+        return [qk]
+
+    return run, [(turned.mT if halves else turned).flatten(1)]
+
+
+def attention(b: Bench, rows: int, keys: int, heads: int, groups: int, size: int, causal: bool = False) -> Run:
+    (q, q64), out = b.input(rows, heads * size), b.output(rows, heads * size)
+    (k, k64), (v, v64) = b.input(keys, groups * size), b.input(keys, groups * size)
+    want = []
+    for head, queries in enumerate(q64.split(size, 1)):
+        group = head // (heads // groups)
+        scores = queries @ k64.split(size, 1)[group].T / size**0.5
+        if causal:
+            scores += torch.full_like(scores, -torch.inf).triu(1)
+        want.append(scores.softmax(1) @ v64.split(size, 1)[group])
+    return lambda: [b.ops.attention(q, k, v, out, heads, causal=causal)], [torch.cat(want, 1)]
+
+
+def swiglu(b: Bench, rows: int, cols: int, scale: float, plain: bool = False) -> Run:
+    (gate, gate64), (up, up64) = b.matrix(b.host(rows, cols, scale=scale)), b.matrix(b.host(rows, cols, scale=0.5))
+    out = b.output(rows, cols)
+    return lambda: [b.ops.swiglu(gate, None if plain else up, out)], [gate64 * gate64.sigmoid() * (1 if plain else up64)]
+
+
+def conv(b: Bench, shape: tuple[int, int, int], filters: int, size: int = 3, down: bool = False, wrap: Wrap = FLAT) -> Run:
+    x, x64 = b.picture(*shape)
+    kernel, bias = b.host(filters, shape[2], size, size, scale=shape[2] ** -0.5 / size), b.host(filters)
+    stride, pad = (2, (0, 1)) if down else (1, (size // 2, size // 2))
+    y = F.pad(x64.permute(2, 0, 1)[None], (0, 0, *pad), "circular" if wrap.y else "constant")
+    y = F.pad(y, (*pad, 0, 0), "circular" if wrap.x else "constant")
+    want = F.conv2d(y, b.exact(kernel), b.exact(bias), stride)[0].permute(1, 2, 0)
+    (residual, residual64), weight = b.picture(*want.shape), b.ops.place(Weight((kernel,), bias))
+    return lambda: [b.ops.conv2d(x, weight, stride=stride, pad=pad, wrap=wrap, residual=residual)], [want + residual64]
+
+
+def group_norm(b: Bench, shape: tuple[int, int, int], groups: int, silu: bool = True, mean: float = 0.0) -> Run:
+    host = b.host(*shape, mean=mean)
+    host[: shape[0] // 2] += 2
+    x, scale, shift = b.ops.upload(host), b.host(shape[2]), b.host(shape[2])
+    weight = b.ops.place(Weight((scale,), shift))
+    want = F.group_norm(b.exact(host).permute(2, 0, 1)[None], groups, b.exact(scale), b.exact(shift), 1e-6)[0]
+
+    def run() -> list[Tensor]:
+        stats = b.ops.group_stats(x[2:], groups, b.ops.group_stats(x[:2], groups))
+        return [b.ops.group_norm(x, stats, weight, 1e-6, silu=silu)]
+
+    return run, [(F.silu(want) if silu else want).permute(1, 2, 0)]
+
+
+def upsample(b: Bench, shape: tuple[int, int, int]) -> Run:
+    x, x64 = b.picture(*shape)
+    return lambda: [b.ops.upsample(x)], [x64.repeat_interleave(2, 0).repeat_interleave(2, 1)]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    make: Callable[[Bench], Run]
+
+    def failure(self, ops: Ops) -> str | None:
+        """What is wrong with the backend's result, if anything."""
+        with ops.active():
+            bench = Bench(ops)
+            run, wanted = self.make(bench)
+            for got, want in zip(run(), wanted, strict=True):
+                if got.shape != want.shape:
+                    return f"shape {list(got.shape)}, not {list(want.shape)}"
+                error = float((bench.exact(ops.download(got)) - want).norm() / want.norm())
+                if not error <= TOLERANCE[got.dtype]:
+                    return f"relative error {error:.1e}, over {TOLERANCE[got.dtype]:.0e}"
+            return None if bench.guards_intact() else "wrote outside its output"
+
+
+def case(make: Callable[..., Run], *sizes: object, **options: object) -> Case:
+    words = [make.__name__, *map(str, sizes), *(f"{key}={value}" for key, value in options.items())]
+    return Case(" ".join(words), lambda bench: make(bench, *sizes, **options))
+
+
+CASES = [
+    case(linear, 33, 3072, (128, 64, 64)),
+    case(linear, 1, 256, (3072,), wide=True),
+    case(linear, 19, 128, (3072,), wide=True),
+    case(linear, 7, 37, (13, 6), bias=True),
+    *(case(norm, *size) for norm in (layer_norm, rms_norm) for size in ((37, 3072), (5, 2560), (3, 4096), (9, 77))),
+    case(add, 37, 3072, 1),
+    case(add, 301, 128, 301),
+    case(add, 5, 3, 1),
+    case(cast, 37, 2560),
+    case(cast, 300, 13),
+    case(rope, 37, 24, 24, 128, halves=False),
+    case(rope, 19, 32, 8, 128, halves=True),
+    *(case(rope, 5, 3, 2, size, halves=halves) for size in (6, 24, 320) for halves in (False, True)),
+    case(attention, 131, 131, 24, 24, 128),
+    case(attention, 64, 14, 32, 8, 128, causal=True),
+    case(attention, 70, 70, 4, 1, 32, causal=True),
+    case(attention, 240, 240, 1, 1, 512),
+    case(attention, 35, 35, 1, 1, 512),
+    case(swiglu, 37, 9216, 3),
+    case(swiglu, 5, 9728, 4000),
+    case(swiglu, 9, 77, 3),
+    case(swiglu, 1, 3072, 3, plain=True),
+    case(conv, (12, 10, 128), 128),
+    case(conv, (9, 7, 128), 3),
+    case(conv, (8, 6, 3), 128),
+    case(conv, (5, 7, 512), 256, size=1),
+    *(case(conv, (8, 6, 32), 32, down=down, wrap=wrap) for down in (False, True) for wrap in (Wrap(y=True), Wrap(x=True))),
+    case(conv, (8, 6, 32), 32, down=True),
+    case(conv, (7, 5, 32), 32, wrap=Wrap(True, True)),
+    case(group_norm, (67, 45, 128), 32),
+    case(group_norm, (9, 11, 512), 32, silu=False, mean=50),
+    case(group_norm, (13, 7, 96), 8),
+    case(group_norm, (5, 3, 6), 2),
+    case(upsample, (9, 7, 256)),
+    case(upsample, (3, 5, 3)),
+]
+
+# klein 4B's shapes at 1024x1024. Their f64 references want a GPU.
+FULL_SIZE = [
+    case(linear, 4608, 3072, (27648,)),
+    case(linear, 4608, 12288, (3072,)),
+    case(attention, 4608, 4608, 24, 24, 128),
+    case(attention, 16384, 16384, 1, 1, 512),
+    case(layer_norm, 4608, 3072),
+    case(rope, 4608, 24, 24, 128, halves=False),
+    case(swiglu, 4608, 9216, 3),
+    case(conv, (512, 512, 256), 256),
+    case(group_norm, (1024, 1024, 128), 32),
+    case(upsample, (512, 512, 256)),
+]

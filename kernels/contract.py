@@ -1,0 +1,185 @@
+"""The op contract: all that a network may ask of a device.
+
+A matrix is a 2-D view whose rows may be strided, so `x[a:b, c:d]` is a valid input or output everywhere. A picture is a
+contiguous [height, width, channels] tensor. Per-channel vectors are f32 matrices of one row. Statistics and
+accumulation are f32 whatever the storage type.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Tensor = torch.Tensor
+F32 = torch.float32
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A layer's parameters. `parts` stack along the first axis, so q, k and v can stay mapped from their files."""
+
+    parts: tuple[Tensor, ...]
+    bias: Tensor | None = None
+
+    @property
+    def data(self) -> Tensor:
+        (data,) = self.parts
+        return data
+
+    @property
+    def rows(self) -> int:
+        return sum(part.shape[0] for part in self.parts)
+
+
+class Wrap(NamedTuple):
+    """The axes on which a picture's opposite edges meet."""
+
+    y: bool = False
+    x: bool = False
+
+
+class Update(NamedTuple):
+    """A pending `x += gate * value`, which the next norm applies in its own pass over x."""
+
+    value: Tensor
+    gate: Tensor | None = None
+
+
+FLAT = Wrap()
+
+
+class Ops(ABC):
+    """One backend on one device. `dtype` is the type of matrix inputs, and of results unless `out` says otherwise."""
+
+    name: str
+    device: torch.device
+    dtype: torch.dtype
+
+    # Memory and time
+
+    @abstractmethod
+    def active(self) -> AbstractContextManager[Any]:
+        """The context that all other calls run in."""
+
+    @abstractmethod
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor: ...
+
+    @abstractmethod
+    def upload(self, host: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """A device copy of a host tensor."""
+
+    @abstractmethod
+    def download(self, x: Tensor) -> Tensor:
+        """A host copy, of the same type."""
+
+    @abstractmethod
+    def place(self, weight: Weight) -> Weight:
+        """A host weight in the form that this backend computes with."""
+
+    @abstractmethod
+    def mark(self) -> Any:
+        """A point in the device's queue of work."""
+
+    @abstractmethod
+    def wait(self, mark: Any) -> None: ...
+
+    @abstractmethod
+    def seconds(self, start: Any, end: Any) -> float:
+        """The device time between two marks, once it has reached both."""
+
+    # Matrices
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
+        """`x @ weight.T + bias`. `out` may be f32."""
+
+    @abstractmethod
+    def norm(
+        self,
+        x: Tensor,
+        out: Tensor,
+        eps: float,
+        *,
+        center: bool,
+        weight: Tensor | None = None,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
+        update: Update | None = None,
+    ) -> Tensor:
+        """Apply `update` to the f32 x in place, then write `normalised(x) * weight * (1 + scale) + shift`.
+
+        It is a layer norm with `center`, and an RMS norm without.
+        """
+
+    @abstractmethod
+    def add(self, x: Tensor, value: Tensor, gate: Tensor | None = None, alpha: float = 1.0) -> None:
+        """`x += alpha * gate * value`. The f32 gate is one row, or has x's shape."""
+
+    @abstractmethod
+    def copy(self, x: Tensor, out: Tensor) -> Tensor:
+        """Copy, and cast to the type of `out`."""
+
+    @abstractmethod
+    def head_norm_rope(
+        self, qk: Tensor, q_heads: int, q_weight: Tensor, k_weight: Tensor, rope: Tensor, eps: float, *, halves: bool
+    ) -> None:
+        """RMS-normalise and rotate, in place, each head of the packed q and k columns.
+
+        A row of `rope` holds a cosine and a sine for each pair. Pairs are neighbours, or with `halves` half a head
+        apart.
+        """
+
+    @abstractmethod
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, heads: int, *, causal: bool = False) -> Tensor:
+        """Softmax attention without a full score matrix. k and v may have fewer heads, and other rows, than q.
+
+        With `causal`, query i sees keys 0 to i. Trailing keys are masked by slicing them off.
+        """
+
+    @abstractmethod
+    def swiglu(self, gate: Tensor, up: Tensor | None, out: Tensor) -> Tensor:
+        """`silu(gate) * up`, or plain SiLU without `up`."""
+
+    # Pictures
+
+    @abstractmethod
+    def conv2d(
+        self,
+        x: Tensor,
+        weight: Weight,
+        *,
+        stride: int = 1,
+        pad: tuple[int, int] | None = None,
+        wrap: Wrap = FLAT,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """Convolution plus bias plus `residual`. `pad` is (before, after) on both axes, by default half the kernel."""
+
+    @abstractmethod
+    def group_stats(self, x: Tensor, groups: int, prior: Tensor | None = None) -> Tensor:
+        """A row of (count, mean, variance) for each group of channels, pooled with the `prior` of other pixels."""
+
+    @abstractmethod
+    def group_norm(self, x: Tensor, stats: Tensor, weight: Weight, eps: float, *, silu: bool) -> Tensor: ...
+
+    @abstractmethod
+    def upsample(self, x: Tensor) -> Tensor:
+        """Twice the height and width, by nearest neighbour."""
+
+    @abstractmethod
+    def pixels(self, x: Tensor) -> NDArray[np.uint8]:
+        """Map -1..1 to bytes on the host. Raises FloatingPointError if a value is not finite."""
+
+
+def columns(x: Tensor, widths: Sequence[int]) -> list[Tensor]:
+    """Views of consecutive column ranges."""
+    views, start = [], 0
+    for width in widths:
+        views.append(x[:, start : start + width])
+        start += width
+    return views

@@ -1,0 +1,236 @@
+// The fused ops on the CPU. Each widens a row to f32 in the first-level cache, works on it in loops that the compiler
+// vectorises, and narrows it again. Rows are shared out over torch's own threads.
+#include "ops.h"
+
+#include <torch/csrc/stable/ops.h>
+#include <torch/headeronly/util/Half.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <vector>
+
+#define SIMD _Pragma("omp simd")
+
+namespace iris {
+namespace {
+
+using Half = torch::headeronly::Half;
+using Row = std::vector<float>;
+
+template <class T>
+T* row_of(const View& v, int64_t row) {
+  return static_cast<T*>(v.data) + row * v.stride;
+}
+
+// One argument's rows, as f32. An absent argument reads as a constant.
+class Reader {
+ public:
+  Reader(View v, int64_t cols, float absent = 0) : v_(v), buffer_(cols, absent) {}
+
+  const float* operator[](int64_t row) {
+    float* out = buffer_.data();
+    const int64_t n = v_.cols;
+    if (!v_.data) return out;
+    if (v_.type == Type::F32) return row_of<float>(v_, row);
+    if (v_.type == Type::F16) {
+      std::copy_n(row_of<Half>(v_, row), n, out);
+    } else {
+      const uint16_t* in = row_of<uint16_t>(v_, row);
+      SIMD for (int64_t i = 0; i < n; ++i) out[i] = std::bit_cast<float>(uint32_t(in[i]) << 16);
+    }
+    return out;
+  }
+
+ private:
+  View v_;
+  Row buffer_;
+};
+
+void write(const View& v, int64_t row, const Row& values) {
+  const float* in = values.data();
+  const int64_t n = v.cols;
+  if (v.type == Type::F32) {
+    std::copy_n(in, n, row_of<float>(v, row));
+  } else if (v.type == Type::F16) {
+    std::copy_n(in, n, row_of<Half>(v, row));
+  } else {
+    uint16_t* out = row_of<uint16_t>(v, row);
+    SIMD for (int64_t i = 0; i < n; ++i) {
+      const uint32_t bits = std::bit_cast<uint32_t>(in[i]), nearest = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+      out[i] = (bits & 0x7fffffff) > 0x7f800000 ? 0x7fc0 : nearest;
+    }
+  }
+}
+
+// exp(-v) is 2^k times a Taylor series on |r| <= ln(2) / 2, since libm's exp doesn't vectorise. A NaN stays one.
+inline float silu(float v) {
+  float t = -v < 87.0f ? -v : 87.0f;
+  t = t > -87.0f ? t : -87.0f;
+  const int k = int(t * 1.44269504f + 127.5f) - 127;
+  const float r = t - k * 0.693359375f + k * 2.12194440e-4f;
+  const float series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
+  return v / (1 + series * std::bit_cast<float>((k + 127) << 23));
+}
+
+float mean_square(const float* x, int64_t n, float about) {
+  float sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int64_t i = 0; i < n; ++i) sum += (x[i] - about) * (x[i] - about);
+  return sum / n;
+}
+
+template <class F>
+void over_rows(const View& v, const F& f) {
+  torch::stable::parallel_for(0, v.rows, std::max<int64_t>(1, 32768 / v.cols), f);
+}
+
+}  // namespace
+
+void combine(View out, View base, View value, View gate, View bias, float alpha, Stream) {
+  const int64_t n = out.cols;
+  over_rows(out, [=](int64_t begin, int64_t end) {
+    Reader bases(base, n), values(value, n), gates(gate, n, 1), biases(bias, n);
+    Row y(n);
+    for (int64_t row = begin; row < end; ++row) {
+      const float *x = bases[row], *v = values[row], *g = gates[row], *b = biases[row];
+      SIMD for (int64_t i = 0; i < n; ++i) y[i] = x[i] + alpha * g[i] * v[i] + b[i];
+      write(out, row, y);
+    }
+  });
+}
+
+void norm(View out, View x, View value, View gate, View weight, View scale, View shift, float eps, bool center,
+          Stream) {
+  const int64_t n = out.cols;
+  over_rows(out, [=](int64_t begin, int64_t end) {
+    Reader values(value, n), gates(gate, n, 1), weights(weight, n, 1), scales(scale, n), shifts(shift, n);
+    Row y(n);
+    for (int64_t row = begin; row < end; ++row) {
+      float* v = row_of<float>(x, row);
+      if (value.data) {
+        const float *a = values[row], *g = gates[row];
+        SIMD for (int64_t i = 0; i < n; ++i) v[i] += g[i] * a[i];
+      }
+      float mean = 0;
+      if (center) {
+#pragma omp simd reduction(+ : mean)
+        for (int64_t i = 0; i < n; ++i) mean += v[i];
+        mean /= n;
+      }
+      const float factor = 1 / std::sqrt(mean_square(v, n, mean) + eps);
+      const float *w = weights[row], *a = scales[row], *b = shifts[row];
+      SIMD for (int64_t i = 0; i < n; ++i) y[i] = (v[i] - mean) * factor * w[i] * (1 + a[i]) + b[i];
+      write(out, row, y);
+    }
+  });
+}
+
+void head_norm_rope(View qk, View q_weight, View k_weight, View rope, int q_heads, float eps, bool halves, Stream) {
+  const int64_t size = rope.cols, pairs = size / 2;
+  over_rows(qk, [=](int64_t begin, int64_t end) {
+    Reader rows(qk, qk.cols);
+    Row y(qk.cols);
+    for (int64_t row = begin; row < end; ++row) {
+      const float *all = rows[row], *turn = row_of<float>(rope, row);
+      for (int64_t head = 0; head < qk.cols / size; ++head) {
+        const float *v = all + head * size, *w = row_of<float>(head < q_heads ? q_weight : k_weight, 0);
+        const float factor = 1 / std::sqrt(mean_square(v, size, 0) + eps);
+        float* out = y.data() + head * size;
+        const auto rotate = [&](int64_t pair, int64_t a, int64_t b) {
+          const float first = v[a] * w[a] * factor, second = v[b] * w[b] * factor;
+          out[a] = first * turn[2 * pair] - second * turn[2 * pair + 1];
+          out[b] = second * turn[2 * pair] + first * turn[2 * pair + 1];
+        };
+        if (halves) {
+          SIMD for (int64_t i = 0; i < pairs; ++i) rotate(i, i, i + pairs);
+        } else {
+          SIMD for (int64_t i = 0; i < pairs; ++i) rotate(i, 2 * i, 2 * i + 1);
+        }
+      }
+      write(qk, row, y);
+    }
+  });
+}
+
+void swiglu(View out, View gate, View up, Stream) {
+  const int64_t n = out.cols;
+  over_rows(out, [=](int64_t begin, int64_t end) {
+    Reader gates(gate, n), ups(up, n, 1);
+    Row y(n);
+    for (int64_t row = begin; row < end; ++row) {
+      const float *g = gates[row], *u = ups[row];
+      SIMD for (int64_t i = 0; i < n; ++i) y[i] = silu(g[i]) * u[i];
+      write(out, row, y);
+    }
+  });
+}
+
+void group_stats(View stats, View x, View prior, View scratch, Stream) {
+  const int64_t n = x.cols, group_size = n / stats.rows;
+  // Sums are taken about one of the group's own values, so that a large mean doesn't cancel the variance.
+  Row origin(n);
+  Reader first(x, n);
+  const float* corner = first[0];
+  for (int64_t i = 0; i < n; ++i) origin[i] = corner[i / group_size * group_size];
+
+  torch::stable::parallel_for(0, scratch.rows, 4, [&](int64_t begin, int64_t end) {
+    Reader pixels(x, n);
+    for (int64_t share = begin; share < end; ++share) {
+      float *sums = row_of<float>(scratch, share), *squares = sums + n;
+      std::fill_n(sums, 2 * n, 0.0f);
+      for (int64_t row = x.rows * share / scratch.rows; row < x.rows * (share + 1) / scratch.rows; ++row) {
+        const float* v = pixels[row];
+        SIMD for (int64_t i = 0; i < n; ++i) {
+          const float d = v[i] - origin[i];
+          sums[i] += d, squares[i] += d * d;
+        }
+      }
+    }
+  });
+  for (int64_t group = 0; group < stats.rows; ++group) {
+    double sum = 0, squares = 0;
+    for (int64_t share = 0; share < scratch.rows; ++share) {
+      const float* sums = row_of<float>(scratch, share) + group * group_size;
+      for (int64_t i = 0; i < group_size; ++i) sum += sums[i], squares += sums[n + i];
+    }
+    pool_stats(row_of<float>(stats, group), prior.data ? row_of<float>(prior, group) : nullptr,
+               double(x.rows) * group_size, origin[group * group_size], sum, squares);
+  }
+}
+
+void group_norm(View out, View x, View stats, View weight, View bias, float eps, bool activate, Stream) {
+  const int64_t n = x.cols;
+  const float* b = row_of<float>(bias, 0);
+  Row mean(n), factor(n);
+  for (int64_t i = 0; i < n; ++i) {
+    const float* group = row_of<float>(stats, i / (n / stats.rows));
+    mean[i] = group[1], factor[i] = row_of<float>(weight, 0)[i] / std::sqrt(group[2] + eps);
+  }
+  over_rows(out, [&](int64_t begin, int64_t end) {
+    Reader pixels(x, n);
+    Row y(n);
+    for (int64_t row = begin; row < end; ++row) {
+      const float* v = pixels[row];
+      SIMD for (int64_t i = 0; i < n; ++i) y[i] = (v[i] - mean[i]) * factor[i] + b[i];
+      if (activate) {
+        SIMD for (int64_t i = 0; i < n; ++i) y[i] = silu(y[i]);
+      }
+      write(out, row, y);
+    }
+  });
+}
+
+void upsample(View out, View x, int width, Stream) {
+  const int64_t item = x.type == Type::F32 ? 4 : 2;
+  over_rows(x, [=](int64_t begin, int64_t end) {
+    for (int64_t pixel = begin; pixel < end; ++pixel) {
+      const int64_t corner = 4 * pixel - 2 * (pixel % width);
+      for (int64_t target : {corner, corner + 1, corner + 2 * width, corner + 2 * width + 1})
+        std::memcpy(row_of<char>(out, target * item), row_of<char>(x, pixel * item), x.cols * item);
+    }
+  });
+}
+
+}  // namespace iris

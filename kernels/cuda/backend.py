@@ -1,0 +1,87 @@
+"""The `cuda` backend: our fused kernels, with products in cuBLAS and attention and convolution in cuDNN."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from iris_cli.errors import IrisError, first_line
+from iris_cli.kernels.contract import F32, Tensor
+from iris_cli.kernels.native import build
+from iris_cli.kernels.native.backend import NativeOps
+
+SCORES = 64 << 20  # attention scores held at a time, for heads too wide for a fused kernel
+CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def nvcc() -> list[str]:
+    """A compiler of torch's own major CUDA release: a newer one's output might not run on this driver."""
+    major = torch.version.cuda.split(".")[0] if torch.version.cuda else ""
+    roots = [Path(entry, "nvidia", f"cu{major or 13}") for entry in sys.path]
+    roots += [Path(home) for home in (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")) if home]
+    for folder in [*(str(root / "bin") for root in roots), None, "/usr/local/cuda/bin"]:
+        found = shutil.which("nvcc", path=folder)
+        if found and f"release {major}" in subprocess.run([found, "--version"], capture_output=True, text=True).stdout:
+            return [found, f"-L{Path(found).parents[1] / 'lib'}"]
+    extra = "run `pip install '.[nvcc]'` in the Iris checkout, or " if major in ("", "13") else ""
+    raise IrisError(f"no nvcc for CUDA {major or 13} was found; {extra}install that CUDA toolkit")
+
+
+def extension(arch: int) -> build.Extension:
+    flags = (f"-gencode=arch=compute_{arch},code=sm_{arch}", "-DIRIS_GPU", "-Xcompiler=-fPIC,-fvisibility=hidden")
+    return build.Extension("cuda", nvcc, flags)
+
+
+class CudaOps(NativeOps):
+    name = "cuda"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, notify: Callable[[str], None]) -> None:
+        if not torch.version.cuda:
+            raise IrisError("this torch is not built for CUDA; pass --backend torch")
+        properties = torch.cuda.get_device_properties(device)
+        self.arch = 10 * properties.major + properties.minor
+        if self.arch < 75:
+            raise IrisError(f"our kernels need sm_75 or later and this GPU is sm_{self.arch}; pass --backend torch")
+        self.shares = 4 * properties.multi_processor_count
+        super().__init__(device, dtype, build.load(extension(self.arch), notify))
+        try:
+            with self.active():
+                probe = self.empty(1, 8)
+                self.library.swiglu(probe, probe.zero_(), None, self._stream())
+        except RuntimeError as error:
+            raise IrisError(f"our kernels don't start ({first_line(error)}); update the NVIDIA driver") from error
+
+    def _stream(self) -> int:
+        return int(torch.cuda.current_stream(self.device).cuda_stream)
+
+    def _widens(self) -> bool:
+        return self.arch >= 80 or self.dtype == torch.float16
+
+    def _product(self, x: Tensor, matrix: Tensor, out: Tensor) -> None:
+        if out.dtype == x.dtype:
+            torch.mm(x, matrix.T, out=out)
+        else:
+            torch.mm(x, matrix.T, out_dtype=F32, out=out)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, heads: int, *, causal: bool = False) -> Tensor:
+        if heads == 1 and q.shape[1] > 256 and not causal and self._widens():
+            return self._wide_attention(q, k, v, out)
+        # cuDNN is the fastest from Hopper on, but it compiles a plan for each shape, and each prompt is a new shape.
+        order = CUDNN_FIRST if self.arch >= 90 and not causal else CUDNN_FIRST[1:]
+        with sdpa_kernel(order, set_priority=True):
+            return super().attention(q, k, v, out, heads, causal=causal)
+
+    def _wide_attention(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Tensor:
+        rows = min(len(q), max(1, SCORES // len(k)))
+        scores, weights = self.empty(rows, len(k), dtype=F32), self.empty(rows, len(k))
+        for queries, target in zip(q.split(rows), out.split(rows), strict=True):
+            count = len(queries)
+            self._product(queries, k, scores[:count])
+            self.library.softmax(weights[:count], scores[:count], q.shape[1] ** -0.5, self._stream())
+            self._product(weights[:count], v.T, target)
+        return out

@@ -1,0 +1,62 @@
+// Residuals, casts, SwiGLU and upsampling: one pack a thread.
+#include "common.cuh"
+
+namespace iris {
+
+template <class T, class U, int N>
+__global__ void combine_kernel(View out, View base, View value, View gate, View bias, float alpha) {
+  const int64_t row = tile_row();
+  const int col = tile_col(N);
+  if (row >= out.rows || col >= out.cols) return;
+  const auto v = load<U, N>(value, row, col);
+  const auto x = load_or<T, N>(base, row, col, 0);
+  const auto g = load_or<float, N>(gate, row, col, 1), b = load_or<float, N>(bias, row, col, 0);
+  store<T, N>(out, row, col, [&](int i) { return x[i] + alpha * g[i] * v[i] + b[i]; });
+}
+
+template <class T, int N>
+__global__ void swiglu_kernel(View out, View gate, View up) {
+  const int64_t row = tile_row();
+  const int col = tile_col(N);
+  if (row >= out.rows || col >= out.cols) return;
+  const auto g = load<T, N>(gate, row, col), u = load_or<T, N>(up, row, col, 1);
+  store<T, N>(out, row, col, [&](int i) { return silu(g[i]) * u[i]; });
+}
+
+template <class T, int N>
+__global__ void upsample_kernel(View out, View x, int width) {
+  const int64_t pixel = tile_row();
+  const int col = tile_col(N);
+  if (pixel >= x.rows || col >= x.cols) return;
+  const auto v = load<T, N>(x, pixel, col);
+  const int64_t corner = 4 * pixel - 2 * (unsigned(pixel) % width);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) at<T, N>(out, corner + i / 2 * 2 * width + i % 2, col) = v;
+}
+
+void combine(View out, View base, View value, View gate, View bias, float alpha, Stream stream) {
+  dispatch({out, base, value, gate, bias}, stream, [&](auto t, auto n, cudaStream_t s) {
+    using T = decltype(t);
+    constexpr int N = decltype(n)::value;
+    const Tiles tiles(out, N);
+    with_type(value.type, [&](auto u) {
+      combine_kernel<T, decltype(u), N><<<tiles.grid, tiles.block, 0, s>>>(out, base, value, gate, bias, alpha);
+    });
+  });
+}
+
+void swiglu(View out, View gate, View up, Stream stream) {
+  dispatch({out, gate, up}, stream, [&](auto t, auto n, cudaStream_t s) {
+    const Tiles tiles(out, n);
+    swiglu_kernel<decltype(t), decltype(n)::value><<<tiles.grid, tiles.block, 0, s>>>(out, gate, up);
+  });
+}
+
+void upsample(View out, View x, int width, Stream stream) {
+  dispatch({out, x}, stream, [&](auto t, auto n, cudaStream_t s) {
+    const Tiles tiles(x, n);
+    upsample_kernel<decltype(t), decltype(n)::value><<<tiles.grid, tiles.block, 0, s>>>(out, x, width);
+  });
+}
+
+}  // namespace iris

@@ -1,0 +1,137 @@
+// Registers the native ops as torch.ops.<IRIS_LIBRARY>.*, through torch's stable ABI, and checks their arguments.
+// The stream is an integer argument, so no CUDA header is needed here.
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+
+#include "ops.h"
+
+namespace {
+
+using iris::Type;
+using iris::View;
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using Optional = std::optional<Tensor>;
+
+View view(const Tensor& t) {
+#ifdef IRIS_GPU
+  STD_TORCH_CHECK(t.is_cuda(), "iris: expected a tensor on the GPU");
+#else
+  STD_TORCH_CHECK(t.is_cpu(), "iris: expected a tensor on the CPU");
+#endif
+  STD_TORCH_CHECK(t.dim() == 2 && t.numel() > 0 && (t.size(1) == 1 || t.stride(1) == 1),
+                  "iris: expected a matrix with contiguous rows");
+  const ScalarType s = t.scalar_type();
+  STD_TORCH_CHECK(s == ScalarType::Float || s == ScalarType::BFloat16 || s == ScalarType::Half,
+                  "iris: expected f32, bf16 or f16");
+  const Type type = s == ScalarType::Float ? Type::F32 : s == ScalarType::Half ? Type::F16 : Type::BF16;
+  return {t.data_ptr(), t.size(0), t.size(1), t.size(0) == 1 ? 0 : t.stride(0), type};
+}
+
+// An argument of a known shape and type. One row may stand for many.
+View view(const Optional& t, int64_t rows, int64_t cols, Type type = Type::F32) {
+  if (!t) return {};
+  const View v = view(*t);
+  STD_TORCH_CHECK((v.rows == rows || v.rows == 1) && v.cols == cols && v.type == type,
+                  "iris: an argument has the wrong shape or type");
+  return v;
+}
+
+View like(const Optional& t, View v) { return view(t, v.rows, v.cols, v.type); }
+View floats(const Optional& t, View v) { return view(t, v.rows, v.cols); }
+iris::Stream stream(int64_t handle) { return reinterpret_cast<iris::Stream>(handle); }
+
+void combine(Tensor out, Optional base, Tensor value, Optional gate, Optional bias, double alpha, int64_t s) {
+  const View o = view(out);
+  iris::combine(o, like(base, o), view(value, o.rows, o.cols, view(value).type), floats(gate, o), floats(bias, o),
+                alpha, stream(s));
+}
+
+void norm(Tensor out, Tensor x, Optional value, Optional gate, Optional weight, Optional scale, Optional shift,
+          double eps, bool center, int64_t s) {
+  const View o = view(out);
+  iris::norm(o, floats(x, o), like(value, o), floats(gate, o), floats(weight, o), floats(scale, o), floats(shift, o),
+             eps, center, stream(s));
+}
+
+void head_norm_rope(Tensor qk, Tensor q_weight, Tensor k_weight, Tensor rope, int64_t q_heads, double eps, bool halves,
+                    int64_t s) {
+  const View x = view(qk);
+  const int64_t size = view(rope).cols;
+  STD_TORCH_CHECK(size % 2 == 0 && x.cols % size == 0, "iris: the columns are not whole heads of pairs");
+  iris::head_norm_rope(x, view(q_weight, 1, size), view(k_weight, 1, size), view(rope, x.rows, size), q_heads, eps,
+                       halves, stream(s));
+}
+
+void swiglu(Tensor out, Tensor gate, Optional up, int64_t s) {
+  const View o = view(out);
+  iris::swiglu(o, like(gate, o), like(up, o), stream(s));
+}
+
+View group_rows(const Tensor& stats, View x) {
+  const View v = view(stats, stats.size(0), 3);
+  STD_TORCH_CHECK(x.cols % v.rows == 0, "iris: the channels are not whole groups");
+  return v;
+}
+
+void group_stats(Tensor stats, Tensor x, Optional prior, Tensor scratch, int64_t s) {
+  const View v = view(x), o = group_rows(stats, v);
+  iris::group_stats(o, v, like(prior, o), view(scratch, scratch.size(0), 2 * v.cols), stream(s));
+}
+
+void group_norm(Tensor out, Tensor x, Tensor stats, Tensor weight, Tensor bias, double eps, bool silu, int64_t s) {
+  const View o = view(out);
+  iris::group_norm(o, like(x, o), group_rows(stats, o), view(weight, 1, o.cols), view(bias, 1, o.cols), eps, silu,
+                   stream(s));
+}
+
+void upsample(Tensor out, Tensor x, int64_t width, int64_t s) {
+  const View o = view(out), v = view(x);
+  STD_TORCH_CHECK(o.rows == 4 * v.rows && o.cols == v.cols && o.type == v.type && width > 0 && v.rows % width == 0,
+                  "iris: the output is not twice the input's size");
+  iris::upsample(o, v, width, stream(s));
+}
+
+#ifdef IRIS_GPU
+void softmax(Tensor out, Tensor x, double scale, int64_t s) {
+  const View o = view(out);
+  iris::softmax(o, floats(x, o), scale, stream(s));
+}
+#endif
+
+}  // namespace
+
+// The extra level expands IRIS_LIBRARY before torch's macro pastes it.
+#define IRIS_REGISTER(name) STABLE_TORCH_LIBRARY(name, m)
+#define IRIS_IMPLEMENT(name) STABLE_TORCH_LIBRARY_IMPL(name, CompositeExplicitAutograd, m)
+
+IRIS_REGISTER(IRIS_LIBRARY) {
+  m.def("combine(Tensor(a!) out, Tensor? base, Tensor value, Tensor? gate, Tensor? bias, float alpha, int s) -> ()");
+  m.def("norm(Tensor(a!) out, Tensor(b!) x, Tensor? value, Tensor? gate, Tensor? weight, Tensor? scale, "
+        "Tensor? shift, float eps, bool center, int s) -> ()");
+  m.def("head_norm_rope(Tensor(a!) qk, Tensor q_weight, Tensor k_weight, Tensor rope, int q_heads, float eps, "
+        "bool halves, int s) -> ()");
+  m.def("swiglu(Tensor(a!) out, Tensor gate, Tensor? up, int s) -> ()");
+  m.def("group_stats(Tensor(a!) stats, Tensor x, Tensor? prior, Tensor(b!) scratch, int s) -> ()");
+  m.def("group_norm(Tensor(a!) out, Tensor x, Tensor stats, Tensor weight, Tensor bias, float eps, bool silu, "
+        "int s) -> ()");
+  m.def("upsample(Tensor(a!) out, Tensor x, int width, int s) -> ()");
+#ifdef IRIS_GPU
+  m.def("softmax(Tensor(a!) out, Tensor x, float scale, int s) -> ()");
+#endif
+}
+
+IRIS_IMPLEMENT(IRIS_LIBRARY) {
+  m.impl("combine", TORCH_BOX(&combine));
+  m.impl("norm", TORCH_BOX(&norm));
+  m.impl("head_norm_rope", TORCH_BOX(&head_norm_rope));
+  m.impl("swiglu", TORCH_BOX(&swiglu));
+  m.impl("group_stats", TORCH_BOX(&group_stats));
+  m.impl("group_norm", TORCH_BOX(&group_norm));
+  m.impl("upsample", TORCH_BOX(&upsample));
+#ifdef IRIS_GPU
+  m.impl("softmax", TORCH_BOX(&softmax));
+#endif
+}

@@ -1,0 +1,225 @@
+"""The `torch` backend: the contract in plain torch, on any device. The other backends override what they speed up."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+
+from iris_cli.kernels.contract import F32, FLAT, Ops, Tensor, Update, Weight, Wrap
+
+SLAB = 8 << 20  # elements of a weight that are converted or staged at a time
+
+
+class TorchOps(Ops):
+    name = "torch"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode())
+            if self.device.type == "cuda":
+                stack.enter_context(torch.cuda.device(self.device))
+            yield
+
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+
+    def upload(self, host: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        out = self.empty(*host.shape, dtype=dtype)
+        self._send(host, out)
+        return out
+
+    def _send(self, host: Tensor, out: Tensor) -> None:
+        if self.device.type != "cuda":
+            out.copy_(host)
+            return
+        # Pinned slabs let the next one be read while this one travels, and never stall the queue of kernels.
+        for source, target in zip(host.reshape(-1).split(SLAB), out.view(-1).split(SLAB), strict=True):
+            staged = torch.empty(source.shape, dtype=out.dtype, pin_memory=True)
+            target.copy_(staged.copy_(source), non_blocking=True)
+
+    def download(self, x: Tensor) -> Tensor:
+        return x.to("cpu", copy=True)
+
+    def place(self, weight: Weight) -> Weight:
+        first = weight.parts[0]
+        bias = None if weight.bias is None else self.upload(weight.bias[None], F32)
+        if first.ndim == 1:
+            return Weight((self.upload(weight.data[None], F32),), bias)
+        if first.ndim == 4:
+            return Weight((self.upload(weight.data).contiguous(memory_format=torch.channels_last),), bias)
+        if self.device.type == "cpu":
+            return Weight(weight.parts, bias)  # still mapped, in the file's own type
+        fused = self.empty(weight.rows, first.shape[1])
+        for part, target in zip(weight.parts, fused.split([len(part) for part in weight.parts]), strict=True):
+            self._send(part, target)
+        return Weight((fused,), bias)
+
+    def mark(self) -> Any:
+        if self.device.type == "cpu":
+            return time.perf_counter()
+        event = torch.Event(self.device, enable_timing=True)
+        event.record(torch.accelerator.current_stream(self.device))
+        return event
+
+    def wait(self, mark: Any) -> None:
+        if self.device.type != "cpu":
+            mark.synchronize()
+
+    def seconds(self, start: Any, end: Any) -> float:
+        self.wait(end)
+        return float(end - start if self.device.type == "cpu" else start.elapsed_time(end) / 1000)
+
+    def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
+        if out is None:
+            out = self.empty(len(x), weight.rows)
+        if out.dtype != x.dtype and not self._widens():
+            x = x.to(out.dtype)
+        start = 0
+        for part in weight.parts:
+            for slab in (part,) if part.dtype == x.dtype else part.split(max(1, SLAB // part.shape[1])):
+                self._product(x, slab.to(x.dtype), out[:, start : start + len(slab)])
+                start += len(slab)
+        if weight.bias is not None:
+            self._finish(out, weight.bias, None)
+        return out
+
+    def _widens(self) -> bool:
+        """Whether `_product` can write f32 from 16-bit inputs."""
+        return False
+
+    def _product(self, x: Tensor, matrix: Tensor, out: Tensor) -> None:
+        torch.mm(x, matrix.T, out=out)
+
+    def _finish(self, x: Tensor, bias: Tensor | None, residual: Tensor | None) -> None:
+        for term in (bias, residual):
+            if term is not None:
+                x += term
+
+    def norm(
+        self,
+        x: Tensor,
+        out: Tensor,
+        eps: float,
+        *,
+        center: bool,
+        weight: Tensor | None = None,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
+        update: Update | None = None,
+    ) -> Tensor:
+        if update is not None:
+            self.add(x, *update)
+        y = (F.layer_norm if center else F.rms_norm)(x, x.shape[1:], eps=eps)
+        if weight is not None:
+            y *= weight
+        if scale is not None:
+            y *= 1 + scale
+        if shift is not None:
+            y += shift
+        return out.copy_(y)
+
+    def add(self, x: Tensor, value: Tensor, gate: Tensor | None = None, alpha: float = 1.0) -> None:
+        x.add_(value if gate is None else gate * value, alpha=alpha)
+
+    def copy(self, x: Tensor, out: Tensor) -> Tensor:
+        return out.copy_(x)
+
+    def head_norm_rope(
+        self, qk: Tensor, q_heads: int, q_weight: Tensor, k_weight: Tensor, rope: Tensor, eps: float, *, halves: bool
+    ) -> None:
+        size = rope.shape[1]
+        heads = qk.unflatten(1, (-1, size))
+        y = F.rms_norm(heads.float(), (size,), eps=eps)
+        y[:, :q_heads] *= q_weight
+        y[:, q_heads:] *= k_weight
+        first, second = (np.s_[: size // 2], np.s_[size // 2 :]) if halves else (np.s_[0::2], np.s_[1::2])
+        cos, sin = rope[:, None, 0::2], rope[:, None, 1::2]
+        heads[..., first] = y[..., first] * cos - y[..., second] * sin
+        heads[..., second] = y[..., second] * cos + y[..., first] * sin
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, heads: int, *, causal: bool = False) -> Tensor:
+        # Shared keys become a batch of groups with a stride of 0, which all of torch's fused kernels accept.
+        size = q.shape[1] // heads
+        groups = k.shape[1] // size
+        batch = 1 if groups == heads else groups
+
+        def split(x: Tensor) -> Tensor:
+            return x.unflatten(1, (batch, -1, size)).permute(1, 2, 0, 3).expand(-1, heads // batch, -1, -1)
+
+        y = F.scaled_dot_product_attention(split(q), split(k), split(v), is_causal=causal)
+        return self.copy(y.permute(2, 0, 1, 3).reshape(out.shape), out)
+
+    def swiglu(self, gate: Tensor, up: Tensor | None, out: Tensor) -> Tensor:
+        y = F.silu(gate.float())
+        return out.copy_(y if up is None else y.mul_(up))
+
+    def conv2d(
+        self,
+        x: Tensor,
+        weight: Weight,
+        *,
+        stride: int = 1,
+        pad: tuple[int, int] | None = None,
+        wrap: Wrap = FLAT,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        before, after = pad or (weight.data.shape[-1] // 2,) * 2
+        if before != after or (before and any(wrap)):
+            x, before = _padded(x, before, after, wrap), 0
+        y = self._convolve(x[None].permute(0, 3, 1, 2), weight.data, stride, before)[0].permute(1, 2, 0).contiguous()
+        self._finish(y.flatten(0, 1), weight.bias, None if residual is None else residual.flatten(0, 1))
+        return y
+
+    def _convolve(self, x: Tensor, kernel: Tensor, stride: int, pad: int) -> Tensor:
+        if x.is_cuda and x.dtype == F32 and torch.version.cuda:
+            # F.conv2d would round f32 inputs to TF32.
+            return torch.cudnn_convolution(x, kernel, (pad, pad), (stride, stride), (1, 1), 1, False, True, False)
+        return F.conv2d(x, kernel, stride=stride, padding=pad)
+
+    def group_stats(self, x: Tensor, groups: int, prior: Tensor | None = None) -> Tensor:
+        grouped = x.flatten(0, 1).unflatten(1, (groups, -1)).float()
+        variance, mean = torch.var_mean(grouped, dim=(0, 2), correction=0)
+        count = torch.full_like(mean, x.numel() // groups)
+        if prior is not None:
+            old_count, old_mean, old_variance = prior.unbind(1)
+            share = count / (count + old_count)
+            variance = torch.lerp(old_variance, variance, share) + share * (1 - share) * (mean - old_mean) ** 2
+            mean, count = torch.lerp(old_mean, mean, share), count + old_count
+        return torch.stack([count, mean, variance], dim=1)
+
+    def group_norm(self, x: Tensor, stats: Tensor, weight: Weight, eps: float, *, silu: bool) -> Tensor:
+        _, mean, variance = stats.repeat_interleave(x.shape[2] // len(stats), dim=0).unbind(1)
+        y = (x - mean).mul_(torch.rsqrt(variance + eps) * weight.data)
+        if weight.bias is not None:
+            y += weight.bias
+        return (F.silu(y, inplace=True) if silu else y).to(x.dtype)
+
+    def upsample(self, x: Tensor) -> Tensor:
+        height, width, channels = x.shape
+        return x[:, None, :, None].expand(-1, 2, -1, 2, -1).reshape(2 * height, 2 * width, channels)
+
+    def pixels(self, x: Tensor) -> NDArray[np.uint8]:
+        finite = torch.isfinite(x).all()
+        host = x.to(F32, copy=True).mul_(127.5).add_(127.5).clamp_(0, 255).round_().to(torch.uint8).cpu()
+        if not finite:
+            raise FloatingPointError
+        return host.numpy()
+
+
+def _padded(x: Tensor, before: int, after: int, wrap: Wrap) -> Tensor:
+    height, width, channels = x.shape
+    out = x.new_empty(before + height + after, before + width + after, channels)
+    out[before : before + height, before : before + width] = x
+    for view, size, circular in ((out, height, wrap.y), (out.transpose(0, 1), width, wrap.x)):
+        view[:before] = view[size : size + before] if circular else 0
+        view[before + size :] = view[before : before + after] if circular else 0
+    return out
