@@ -44,7 +44,10 @@ def find_device(name: str | None) -> torch.device:
     if device.type == "cpu":
         return torch.device("cpu")
     if best is None or best.type != device.type or (device.index or 0) >= torch.accelerator.device_count():
-        raise IrisError(f"torch finds no device {device}; run `iris doctor` to list the devices")
+        remedy = f"install a torch build and a driver for {device.type}, or use the CPU"
+        if best is not None:
+            remedy = f"the last one is {best.type}:{torch.accelerator.device_count() - 1}"
+        raise IrisError(f"torch {torch.__version__} finds no device {device}; {remedy}")
     try:
         index = torch.accelerator.current_device_index() if device.index is None else device.index
     except RuntimeError as error:

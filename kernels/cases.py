@@ -131,10 +131,14 @@ def attention(b: Bench, rows: int, keys: int, heads: int, groups: int, size: int
 def swiglu(b: Bench, rows: int, cols: int, scale: float, plain: bool = False) -> Run:
     (gate, gate64), (up, up64) = b.matrix(b.host(rows, cols, scale=scale)), b.matrix(b.host(rows, cols, scale=0.5))
     out = b.output(rows, cols)
-    return lambda: [b.ops.swiglu(gate, None if plain else up, out)], [gate64 * gate64.sigmoid() * (1 if plain else up64)]
+    return lambda: [b.ops.swiglu(gate, None if plain else up, out)], [
+        gate64 * gate64.sigmoid() * (1 if plain else up64)
+    ]
 
 
-def conv(b: Bench, shape: tuple[int, int, int], filters: int, size: int = 3, down: bool = False, wrap: Wrap = FLAT) -> Run:
+def conv(
+    b: Bench, shape: tuple[int, int, int], filters: int, size: int = 3, down: bool = False, wrap: Wrap = FLAT
+) -> Run:
     x, x64 = b.picture(*shape)
     kernel, bias = b.host(filters, shape[2], size, size, scale=shape[2] ** -0.5 / size), b.host(filters)
     stride, pad = (2, (0, 1)) if down else (1, (size // 2, size // 2))
@@ -215,7 +219,11 @@ CASES = [
     case(conv, (9, 7, 128), 3),
     case(conv, (8, 6, 3), 128),
     case(conv, (5, 7, 512), 256, size=1),
-    *(case(conv, (8, 6, 32), 32, down=down, wrap=wrap) for down in (False, True) for wrap in (Wrap(y=True), Wrap(x=True))),
+    *(
+        case(conv, (8, 6, 32), 32, down=down, wrap=wrap)
+        for down in (False, True)
+        for wrap in (Wrap(y=True), Wrap(x=True))
+    ),
     case(conv, (8, 6, 32), 32, down=True),
     case(conv, (7, 5, 32), 32, wrap=Wrap(True, True)),
     case(group_norm, (67, 45, 128), 32),

@@ -153,7 +153,7 @@ class TorchOps(Ops):
         batch = 1 if groups == heads else groups
 
         def split(x: Tensor) -> Tensor:
-            return x.unflatten(1, (batch, -1, size)).permute(1, 2, 0, 3).expand(-1, heads // batch, -1, -1)
+            return x.view(len(x), batch, -1, size).permute(1, 2, 0, 3).expand(-1, heads // batch, -1, -1)
 
         y = F.scaled_dot_product_attention(split(q), split(k), split(v), is_causal=causal)
         return self.copy(y.permute(2, 0, 1, 3).reshape(out.shape), out)

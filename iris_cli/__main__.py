@@ -1,0 +1,3 @@
+from iris_cli.cli import main
+
+main()

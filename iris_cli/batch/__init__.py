@@ -1,0 +1,1 @@
+"""Batch files: reading their rows, and running them."""

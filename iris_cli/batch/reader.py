@@ -1,0 +1,146 @@
+"""Stream the rows of a batch file: text, a table or JSON Lines."""
+
+import csv
+import io
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from iris_cli.batch import cells
+from iris_cli.errors import IrisError, UsageError, first_line
+
+MAX_LINE = 1 << 20  # characters
+TITLE_LINES = 50  # how far down a table's header may be
+ONE_COLUMN = "\x1f"  # a separator that never occurs, so that commas in a lone column are text
+
+
+class Row(NamedTuple):
+    line: int
+    flags: Callable[[], cells.Flags]  # raises UsageError if the row is faulty
+
+
+class Header(NamedTuple):
+    line: int  # counted from 1
+    separator: str
+    names: list[str]
+
+
+class BatchFile:
+    def __init__(self, name: str, copy: IO[bytes]) -> None:
+        self.piped, self.suffix, self.folder = name == "-", Path(name).suffix.lower(), Path(name).parent
+        self.name = "standard input" if self.piped else name
+        copy.seek(0)
+        encoding = json.detect_encoding(copy.read(4))  # UTF-8, or what a byte-order mark says
+        self.text = io.TextIOWrapper(copy, encoding, errors="surrogateescape")
+
+    def fault(self, line: int, message: object) -> UsageError:
+        return UsageError(f"{self.name}, line {line}: {message}")
+
+    def rows(self) -> Iterator[Row]:
+        lines = self._lines()
+        head = list(islice(lines, TITLE_LINES))
+        first = next((line.strip() for line in head if not _skipped(line)), "")
+        header = _find_header(head)
+        # A spreadsheet saves tables as .txt too, and a pipe has no name: there a header of several settings shows one.
+        if self.suffix in (".csv", ".tsv") or (header and sum(map(bool, map(cells.setting, header.names))) > 1):
+            if header is None:
+                raise self.fault(1, "no header row has a `prompt` column; add one, or name a plain list .txt")
+            return self._table(header, chain(head[header.line :], lines))
+        if self.suffix in (".xlsx", ".xls", ".ods", ".docx", ".rtf"):
+            raise self.fault(1, "this is an office document; save it as CSV or plain text")
+        as_json = self.suffix in (".jsonl", ".ndjson", ".json") or (
+            self.piped and first.startswith("{") and '"prompt"' in first
+        )
+        read = _json_row if as_json else _text_row
+        numbered = enumerate(chain(head, lines), 1)
+        return (Row(number, partial(read, line.strip())) for number, line in numbered if not _skipped(line))
+
+    def _lines(self) -> Iterator[str]:
+        self.text.seek(0)
+        number = 1
+        try:
+            while line := self.text.readline(MAX_LINE + 1):
+                if len(line) > MAX_LINE:
+                    raise self.fault(number, f"the line is over {MAX_LINE:,} characters; is this the right file?")
+                if "\0" in line:
+                    raise UnicodeError
+                line.encode()
+                yield line.lstrip("\ufeff")  # files joined end to end keep their marks
+                number += 1
+        except UnicodeError as error:
+            raise self.fault(
+                number, 'this is not UTF-8 text; save the file as UTF-8 (in Excel, "CSV UTF-8")'
+            ) from error
+
+    def _table(self, header: Header, lines: Iterator[str]) -> Iterator[Row]:
+        for name in header.names:
+            if name and not name.startswith("#") and not cells.setting(name):
+                raise self.fault(header.line, cells.unknown(name))
+        reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
+        line = header.line + 1
+        try:
+            for values in reader:
+                filled = [value for value in values if value.strip()]
+                comment = len(filled) == 1 and _skipped(filled[0])
+                if filled and not comment and [value.strip() for value in values] != header.names:
+                    yield Row(line, partial(_table_row, header.names, values))
+                line = header.line + 1 + reader.line_num
+        except csv.Error as error:
+            raise self.fault(line, f'{error}; close the quotes, and write a quote inside them as ""') from error
+
+
+@contextmanager
+def open_batch(name: str) -> Iterator[BatchFile]:
+    """It reads from a private copy, so that a pipe can be read twice and editing the file mid-run is harmless."""
+    with tempfile.TemporaryFile() as copy:
+        try:
+            with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb") as source:
+                shutil.copyfileobj(source, copy)
+        except OSError as error:
+            raise IrisError(f"can't read the batch file {name} ({first_line(error)}); check the path") from error
+        yield BatchFile(name, copy)
+
+
+def _skipped(line: str) -> bool:
+    return line.strip() in ("", "#") or line.lstrip().startswith("# ")
+
+
+def _find_header(lines: list[str]) -> Header | None:
+    for number, line in enumerate(lines, 1):
+        for separator in (ONE_COLUMN, ",", ";", "\t", "|"):
+            names = [
+                name.strip() for name in next(csv.reader([line[:4096]], delimiter=separator, skipinitialspace=True), [])
+            ]
+            if "prompt" in map(cells.setting, names) and (separator != ONE_COLUMN or "\t" not in line):
+                return Header(number, separator, names)
+    return None
+
+
+def _text_row(line: str) -> cells.Flags:
+    return cells.read_a1111(line) if line.split(maxsplit=1)[0] == "--prompt" else {"prompt": line}
+
+
+def _json_row(line: str) -> cells.Flags:
+    try:
+        row: Any = json.loads(line, object_pairs_hook=tuple)
+    except (ValueError, RecursionError) as error:
+        reason = getattr(error, "msg", "too long or too deep")
+        raise UsageError(f"this is not JSON ({reason}); write one whole object on each line") from error
+    if not isinstance(row, tuple):
+        raise UsageError('this is not a JSON object; write each line as {"prompt": "..."}')
+    return cells.read_flags(row)
+
+
+def _table_row(names: list[str], values: list[str]) -> cells.Flags:
+    for column, value in enumerate(values):
+        row_number = column == 0 and value.strip().isdecimal()  # as pandas and R write them
+        if value.strip() and not row_number and (column >= len(names) or not names[column]):
+            raise UsageError(f"cell {column + 1} has no column name; put a prompt that holds the separator in quotes")
+    return cells.read_flags((name, value) for name, value in zip(names, values, strict=False) if name)

@@ -1,0 +1,29 @@
+"""The models that Iris knows by name."""
+
+import os
+from typing import NamedTuple
+
+
+class Known(NamedTuple):
+    repo: str
+    gigabytes: float
+    license: str
+    about: str
+
+
+APACHE, FLUX = "Apache-2.0", "non-commercial, gated"
+KNOWN = {
+    "klein-4b": Known("black-forest-labs/FLUX.2-klein-4B", 16.0, APACHE, "FLUX.2 klein, 4 steps"),
+    "klein-4b-base": Known("black-forest-labs/FLUX.2-klein-base-4B", 16.0, APACHE, "undistilled, 50 guided steps"),
+    "klein-9b": Known("black-forest-labs/FLUX.2-klein-9B", 34.7, FLUX, "the larger klein, 4 steps"),
+    "klein-9b-base": Known("black-forest-labs/FLUX.2-klein-base-9B", 34.7, FLUX, "undistilled, 50 guided steps"),
+}
+
+
+def default_model() -> str:
+    return os.environ.get("IRIS_MODEL") or "klein-4b"
+
+
+def short_name(name: str) -> str | None:
+    """The short name of a known model, given that or its hub id in any letter case."""
+    return next((short for short, known in KNOWN.items() if name.lower() in (short, known.repo.lower())), None)

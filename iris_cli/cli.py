@@ -1,0 +1,51 @@
+"""The `iris` command. Nothing here or in `commands` imports torch until there is work for it."""
+
+import io
+import sys
+
+import click
+
+from iris_cli import __version__
+from iris_cli.commands.doctor import doctor
+from iris_cli.commands.generate import generate
+from iris_cli.commands.info import info
+from iris_cli.commands.models import download, models
+from iris_cli.errors import IrisError, UsageError, first_line
+from iris_cli.text import printable
+
+
+@click.group(
+    commands=[generate, models, download, info, doctor],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(__version__, "-V", "--version", message="iris %(version)s")
+def iris() -> None:
+    """Iris makes images from text with diffusion models. With no command, flags go to `iris generate`."""
+
+
+def run(arguments: list[str]) -> int:
+    arguments = arguments or ["--help"]
+    if arguments[0].startswith("-") and arguments[0] not in ("-h", "--help", "-V", "--version"):
+        arguments = ["generate", *arguments]
+    try:
+        return iris.main(arguments, "iris", standalone_mode=False, windows_expand_args=False) or 0
+    except (click.Abort, KeyboardInterrupt):
+        return _fail("interrupted", 130)
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "iris"
+        return _fail(f"{' '.join(error.format_message().split())} See `{command} --help`.", 2)
+    except IrisError as error:
+        return _fail(str(error), 2 if isinstance(error, UsageError) else 1)
+    except OSError as error:
+        return _fail(f"{error.filename}: {first_line(error)}" if error.filename else first_line(error), 1)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"iris: {printable(message)}", file=sys.stderr)
+    return status
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=sys.getfilesystemencoding(), errors="surrogateescape")  # paths, byte for byte
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,28 @@
+"""`iris info`."""
+
+import json
+from pathlib import Path
+
+import click
+
+from iris_cli.request import Request
+from iris_cli.text import printable
+
+
+@click.command()
+@click.argument("image")
+@click.option("--json", "as_json", is_flag=True, help="Print the image's own record.")
+def info(image: str, as_json: bool) -> None:
+    """Print an image's settings, and the command that makes it again."""
+    from iris_cli import image_formats, metadata, replay
+
+    record = image_formats.read_record(Path(image))
+    if as_json:
+        print(json.dumps(record))
+        return
+    settings, blank = metadata.map_files(record["settings"], lambda entry, _: entry["name"]), Request()
+    shown = {name: value for name, value in settings.items() if value not in ([], getattr(blank, name))}
+    shown |= {name: record[name] for name in ("model", "backend", "device", "dtype", "iris")}
+    for name, value in shown.items():
+        print(f"{name.replace('_', ' '):<16}{printable(', '.join(value) if name == 'inputs' else str(value))}")
+    print(f"\n{replay.command(record)}")

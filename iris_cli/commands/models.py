@@ -1,0 +1,31 @@
+"""`iris models` and `iris download`."""
+
+import click
+
+from iris_cli.catalog import KNOWN
+
+
+@click.command()
+def models() -> None:
+    """List the models that Iris knows by name."""
+    from iris_cli import hub
+
+    rows = [("name", "size", "licence", "downloaded", "")]
+    for name, known in KNOWN.items():
+        state = "yes" if hub.cached(known.repo) else "no"
+        rows.append((name, hub.size_text(known.gigabytes * 1e9), known.license, state, known.about))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+@click.command()
+@click.argument("name")
+def download(name: str) -> None:
+    """Fetch the files that Iris reads of a model, and print their folder."""
+    from iris_cli import hub
+    from iris_cli.display import Display
+
+    with Display() as display:
+        folder = hub.locate(name, display).folder
+    print(folder)

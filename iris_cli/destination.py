@@ -1,0 +1,63 @@
+"""What `-o` means: where each image of a run goes."""
+
+import os
+from pathlib import Path, PureWindowsPath
+
+from iris_cli import files
+from iris_cli.errors import IrisError, UsageError, first_line
+from iris_cli.text import UNSAFE, slug
+
+FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".ppm": "PPM"}
+
+
+def format_of(path: Path) -> str:
+    if path.suffix.lower() not in FORMATS:
+        raise UsageError(f"Iris can't write {path.name}; end the name in .png, .jpg, .webp or .ppm, or a folder's in /")
+    return FORMATS[path.suffix.lower()]
+
+
+class Destination:
+    def __init__(self, output: str | None) -> None:
+        path = Path(output or ".")
+        is_folder = not path.suffix or path.is_dir() or (output or "").endswith(("/", os.sep))
+        self.folder = path if is_folder else path.parent
+        self.file = None if is_folder else path
+        if self.file:
+            format_of(self.file)
+
+    def prepare(self) -> None:
+        """Make the folder if one was named, and prove that it takes files."""
+        if self.file is None:
+            make_folder(self.folder)
+        elif not self.folder.is_dir():
+            raise IrisError(f"can't write {self.file}: there is no folder {self.folder}; create it, or change -o")
+        files.check_writable(self.file or self.folder / "image.png")
+
+    def single(self, prompt: str, seed: int) -> Path:
+        return self.folder / f"{slug(prompt)}-{seed}.png"
+
+    def numbered(self, number: int, prompt: str) -> Path:
+        if self.file:
+            return self.file.with_stem(f"{self.file.stem}-{number:05d}")
+        return self.folder / f"{number:05d}-{slug(prompt)}.png"
+
+    def inside(self, name: str) -> Path:
+        """A batch row's own output name, which must stay inside the folder."""
+        parts = PureWindowsPath(name)  # both kinds of slash, and drives
+        if parts.anchor or not parts.name or ".." in parts.parts or UNSAFE.search(name) or ":" in name:
+            raise UsageError(f"the output name {name[:80]!r} isn't a plain path inside the output folder; change it")
+        if any(len(part.encode()) > 200 for part in parts.parts):
+            raise UsageError("the output name is over 200 bytes long; shorten it")
+        path = self.folder.joinpath(*parts.parts)
+        if not Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(self.folder)):
+            raise UsageError(f"the output name {name!r} leaves the output folder through a link; change it")
+        path = path if path.suffix else path.with_suffix(self.file.suffix if self.file else ".png")
+        format_of(path)
+        return path
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise IrisError(f"can't make the folder {folder} ({first_line(error)}); choose another with -o") from error

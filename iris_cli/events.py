@@ -1,0 +1,64 @@
+"""What a callback is told while an image is made. Raising from the callback cancels the image."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A phase begins: load, text, encode, denoise or decode."""
+
+    name: str
+    steps: int = 1
+
+
+@dataclass(frozen=True)
+class Step:
+    """Denoising step `index`, counted from 1, is done."""
+
+    index: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Block:
+    """Block `index` of this phase or step, counted from 1, is done."""
+
+    index: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Preview:
+    """The picture as it is expected to end, after step `step`."""
+
+    step: int
+    image: "Image"
+
+
+@dataclass(frozen=True)
+class Download:
+    """Bytes fetched from the hub so far."""
+
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A line for the user. Its topic is backend, download, license, prompt, picture or replay."""
+
+    topic: str
+    text: str
+
+
+Event = Phase | Step | Block | Preview | Download | Notice
+Callback = Callable[[Event], None]
+
+
+def ignore(event: Event) -> None:
+    """The callback of a caller that gave none."""

@@ -1,0 +1,55 @@
+"""Put an image and its record into a file's bytes, and find the record in a file."""
+
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+from PIL import ExifTags, Image, PngImagePlugin
+
+from iris_cli import metadata
+from iris_cli.destination import format_of
+from iris_cli.errors import IrisError, UsageError
+from iris_cli.pictures import opened
+from iris_cli.request import Request
+
+JPEG_PROMPT_BYTES = 50_000  # of the 64 KiB that a JPEG's EXIF block holds, leaving room for the other settings
+
+
+def check_fits(request: Request, path: Path) -> None:
+    if format_of(path) == "JPEG":
+        text = request.prompt + request.negative_prompt
+        if len(json.dumps(text)) + len(text.encode("utf-16")) > JPEG_PROMPT_BYTES:
+            raise UsageError("the prompt is too long for a JPEG's metadata; shorten it, or write a .png or .webp")
+
+
+def encode(image: Image.Image, record: metadata.Record, path: Path) -> bytes:
+    kind = format_of(path)
+    options: dict[str, Any] = {}
+    if kind == "PNG":
+        texts = PngImagePlugin.PngInfo()
+        texts.add_text("parameters", metadata.parameters(record))
+        texts.add_text("iris", json.dumps(record))
+        texts.add_text("iris:seed", str(record["settings"]["seed"]))
+        options = {"pnginfo": texts, "compress_level": 1}
+    elif kind != "PPM":
+        exif = Image.Exif()
+        exif[ExifTags.Base.Software] = f"Iris {record['iris']}"
+        exif[ExifTags.Base.ImageDescription] = json.dumps(record)
+        comment = b"UNICODE\0" + metadata.parameters(record).encode("utf-16-be")
+        exif[ExifTags.IFD.Exif] = {ExifTags.Base.UserComment: comment}
+        options = {"exif": exif.tobytes(), "quality": 95, "subsampling": 0}
+    buffer = io.BytesIO()
+    try:
+        image.save(buffer, kind, **options)
+    except ValueError as error:
+        raise IrisError(f"the settings are too long for {path.name}'s metadata; write a .png") from error
+    return buffer.getvalue()
+
+
+def read_record(path: Path) -> metadata.Record:
+    with opened(path) as image:
+        text = image.info.get("iris") if image.format == "PNG" else image.getexif().get(ExifTags.Base.ImageDescription)
+    if not isinstance(text, str) or not text.startswith("{"):
+        raise IrisError(f"{path} holds no Iris settings; use a PNG, JPEG or WebP as Iris saved it")
+    return metadata.parse(text, str(path))

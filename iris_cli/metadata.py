@@ -1,0 +1,124 @@
+"""The record that an image carries: how it is made from a request, and checked when it is read back.
+
+docs/replay.md specifies the format. A record that was read is untrusted.
+"""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from iris_cli import __version__, files
+from iris_cli.cache import cache_folder
+from iris_cli.errors import IrisError, UsageError, first_line
+from iris_cli.request import BACKENDS, DTYPES, Picture, Request
+
+FORMAT = 1
+Record = dict[str, Any]
+
+
+class Origin(NamedTuple):
+    """What made an image, besides its request."""
+
+    model: str
+    fingerprint: str
+    backend: str
+    device: str
+    dtype: str
+
+
+def describe(request: Request, origin: Origin) -> Record:
+    settings = map_files({field.name: getattr(request, field.name) for field in fields(request)}, _describe_file)
+    return {"format": FORMAT, "iris": __version__, **origin._asdict(), "settings": settings}
+
+
+def map_files(settings: Mapping[str, Any], change: Callable[[Any, str], Any]) -> dict[str, Any]:
+    """The settings with `change(file, its flag)` in place of each input file."""
+    changed = dict(settings)
+    for name in ("embeddings", "init", "mask"):
+        if changed.get(name) is not None:
+            changed[name] = change(changed[name], f"--{name}")
+    if "inputs" in changed:
+        changed["inputs"] = [change(source, "--input") for source in changed["inputs"]]
+    return changed
+
+
+def _describe_file(source: Picture, flag: str) -> dict[str, str]:
+    if not isinstance(source, str | os.PathLike):
+        return {"name": "", "sha256": hashlib.sha256(source.tobytes()).hexdigest()}
+    path = Path(source)
+    private = path.is_absolute() or ".." in path.parts
+    return {"name": path.name if private else path.as_posix(), "sha256": digest(path)}
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def parse(text: str, source: str) -> Record:
+    """A record whose every field has its right type and range."""
+    try:
+        record: Record = json.loads(text)
+        if record["format"] > FORMAT:
+            raise IrisError(f"{source} was made by a newer Iris (metadata format {record['format']}); update Iris")
+        origin, settings = Origin(*(record[name] for name in Origin._fields)), record["settings"]
+        texts = [record["iris"], *origin]
+        map_files(settings, lambda entry, _: texts.extend([entry["name"], entry["sha256"]]))
+        if not all(isinstance(text, str) and "\0" not in text and len(text) < 1000 for text in texts):
+            raise ValueError("a name is not text")
+        if origin.backend not in BACKENDS or origin.dtype not in DTYPES:
+            raise ValueError("an unknown backend or precision")
+        if not re.fullmatch("[0-9a-f]{16}", origin.fingerprint):
+            raise ValueError("a malformed fingerprint")
+        if settings.keys() != {field.name for field in fields(Request)}:
+            raise ValueError("missing or unknown settings")
+        request = Request(**settings)
+        if None in (request.width, request.height, request.steps, request.seed, request.guidance):
+            raise ValueError("a setting is empty")
+    except (ValueError, LookupError, TypeError, RecursionError, UsageError) as error:
+        raise IrisError(f"the settings in {source} are damaged ({first_line(error)}); use the original file") from error
+    return record
+
+
+def parameters(record: Record) -> str:
+    """AUTOMATIC1111's text. Readers find its parts by the starts of lines, so each prompt is kept to one line."""
+    settings = record["settings"]
+    prompt, negative = (" ".join(settings[name].splitlines()) for name in ("prompt", "negative_prompt"))
+    details = {
+        "Steps": settings["steps"],
+        "Sampler": "Euler",
+        "Schedule type": settings["schedule"] and settings["schedule"].capitalize(),
+        "CFG scale": f"{settings['guidance']:g}",
+        "Seed": settings["seed"],
+        "Size": f"{settings['width']}x{settings['height']}",
+        "Model": re.sub(r"[^\w./ -]", "_", record["model"]),
+        "Denoising strength": settings["strength"],
+        "Tiling": (settings["circular_x"] and settings["circular_y"]) or None,
+        "Version": f"Iris {record['iris']}",
+    }
+    last = ", ".join(f"{key}: {value}" for key, value in details.items() if value is not None)
+    guard = " " * prompt.startswith(("Steps: ", "Negative prompt:"))
+    return "\n".join([guard + prompt, *[f"Negative prompt: {negative}"] * bool(negative), last])
+
+
+def remember_model(fingerprint: str, folder: Path) -> None:
+    """Images hold no absolute path, so this machine notes where each model is. Without the note, --from asks for -d."""
+    note = cache_folder() / "models" / fingerprint
+    with suppress(OSError, IrisError):
+        if recall_model(fingerprint) != folder.resolve():
+            note.parent.mkdir(parents=True, exist_ok=True)
+            files.write_over(note, os.fsencode(folder.resolve()))
+
+
+def recall_model(fingerprint: str) -> Path | None:
+    try:
+        folder = Path(os.fsdecode((cache_folder() / "models" / fingerprint).read_bytes()))
+    except OSError:
+        return None
+    return folder if folder.is_dir() else None

@@ -1,0 +1,56 @@
+"""What a command line asks of a whole run, checked before anything slow is imported."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from iris_cli.destination import Destination
+from iris_cli.errors import UsageError
+from iris_cli.request import MAX_COUNT, RANGES, Request, check_range, fields_from_flags
+
+
+@dataclass(frozen=True)
+class Options:
+    settings: dict[str, Any]  # the request's fields that were given
+    destination: Destination
+    prompts: str | None = None
+    source: str | None = None
+    resume: bool = False
+    count: int = 1
+    model: str | None = None
+    backend: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    mmap: bool = True
+    blas_threads: int = 0
+    no_license_info: bool = False
+    verbose: bool = False
+    quiet: bool = False
+    json: bool = False
+    show: bool = False
+    show_steps: bool = False
+    zoom: int | None = None
+
+    @classmethod
+    def from_flags(cls, flags: dict[str, Any]) -> "Options":
+        own = {field.name: flags.pop(field.name) for field in fields(cls) if field.name in flags}
+        return cls(destination=Destination(flags.pop("output", None)), settings=fields_from_flags(flags), **own)
+
+    def __post_init__(self) -> None:
+        described = "prompt" in self.settings or "embeddings" in self.settings
+        for wrong, message in (
+            (not (described or self.prompts or self.source), 'nothing to draw; pass -p "a prompt", or -f FILE'),
+            (described and self.prompts, "-f takes the place of a prompt; leave out one of the two"),
+            (self.resume and not self.prompts, "--resume continues a batch; add -f FILE"),
+            (self.verbose and self.quiet, "-v and -q contradict each other; keep one"),
+            (self.zoom is not None and not (self.show or self.show_steps), "--zoom needs --show or --show-steps"),
+        ):
+            if wrong:
+                raise UsageError(message)
+        check_range("count", self.count, 1, MAX_COUNT)
+        check_range("blas_threads", self.blas_threads, 0, 1024)
+        if self.zoom is not None:
+            check_range("zoom", self.zoom, 1, 16)
+        for name in RANGES.keys() & self.settings.keys():
+            check_range(name, self.settings[name], *RANGES[name])
+        if not (self.prompts or self.source):  # else rows or an image supply the rest
+            Request(**self.settings)

@@ -1,0 +1,67 @@
+"""From an image's record back to its request, its model and its command line.
+
+The record is untrusted. It names no output, an input counts only if its digest matches, and it can start a download
+only of a model in our own catalogue.
+"""
+
+import shlex
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from iris_cli import hub, metadata
+from iris_cli.catalog import short_name
+from iris_cli.errors import IrisError
+from iris_cli.metadata import Record
+from iris_cli.pictures import MAX_BYTES
+from iris_cli.request import Request, flag, override
+from iris_cli.text import UNSAFE
+
+
+def fields(record: Record, image: Path, changes: Mapping[str, Any]) -> dict[str, Any]:
+    def find(entry: dict[str, str], option: str) -> Path:
+        name = Path(entry["name"])
+        if not name.is_absolute() and ".." not in name.parts:
+            for path in (name, image.parent / name, image.parent / name.name):
+                with suppress(OSError, ValueError):
+                    if path.is_file() and path.stat().st_size <= MAX_BYTES and metadata.digest(path) == entry["sha256"]:
+                        return path
+        what = entry["name"] or "a picture from memory"
+        raise IrisError(f"{image} was made with {what}, which isn't here or has changed; pass it with {option}")
+
+    kept = {name: value for name, value in override(record["settings"], changes).items() if name not in changes}
+    return metadata.map_files(kept, find) | dict(changes)
+
+
+def model(record: Record, image: Path) -> str | Path:
+    name: str = record["model"]
+    if folder := metadata.recall_model(record["fingerprint"]):
+        return name if short_name(name) else folder
+    if short_name(name) or (hub.HUB_ID.fullmatch(name) and hub.cached(name)):
+        return name
+    raise IrisError(f"{image} was made with the model {name}, which Iris can't find here; pass it with -d")
+
+
+def command(record: Record) -> str:
+    """The command for bash or zsh that makes the image again."""
+    settings = metadata.map_files(record["settings"], lambda entry, _: entry["name"] or "PICTURE")
+    words, blank = ["iris", "generate", "-d", record["model"]], Request()
+    if not settings["embeddings"]:
+        words += ["-p", settings["prompt"]]
+    for name, value in settings.items():
+        if name == "inputs":
+            words += [word for source in value for word in ("-i", source)]
+        elif name != "prompt" and value != getattr(blank, name):
+            words += (
+                [flag(value)] if name == "schedule" else [flag(name)] if value is True else [flag(name), str(value)]
+            )
+    words += ["--backend", record["backend"], "--dtype", record["dtype"]]
+    return " ".join(map(_quote, words))
+
+
+def _quote(word: str) -> str:
+    if not UNSAFE.search(word):
+        return shlex.quote(word)
+    escaped = word.replace("\\", "\\\\").replace("'", "\\'")
+    return "$'" + UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", escaped) + "'"

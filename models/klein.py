@@ -1,0 +1,196 @@
+"""FLUX.2 klein: double-stream blocks, then single-stream blocks, over one buffer of text, image and reference rows."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from iris_cli.errors import IrisError
+from iris_cli.kernels.contract import F32, Ops, Tensor, Update, columns
+from iris_cli.models.checkpoint import Layer, Table, Weights
+from iris_cli.models.config import AGAIN
+from iris_cli.models.family import Model, Scene
+from iris_cli.models.positions import grid_table, timestep_embedding
+from iris_cli.models.qwen3 import Qwen3
+from iris_cli.models.sampler import Velocity
+from iris_cli.models.tokenizer import Tokenizer
+from iris_cli.models.vae import Vae
+
+TEMPLATE = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+TEXT_LENGTH = 512  # every prompt is padded to it, and the transformer attends to the padding
+TAPS = (9, 18, 27)
+REFERENCE_TIME = 10  # reference n sits at n times this on the first rotary axis
+
+
+def stem_table(d: int, channels: int, text: int, time: int) -> Table:
+    return {
+        "image_in": {"x_embedder": (d, channels)},
+        "text_in": {"context_embedder": (d, text)},
+        "time_in": {"time_guidance_embed.timestep_embedder.linear_1": (d, time)},
+        "time_out": {"time_guidance_embed.timestep_embedder.linear_2": (d, d)},
+        "modulation": {
+            "double_stream_modulation_txt.linear": (6 * d, d),
+            "double_stream_modulation_img.linear": (6 * d, d),
+            "single_stream_modulation.linear": (3 * d, d),
+            "norm_out.linear": (2 * d, d),
+        },
+        "out": {"proj_out": (channels, d)},
+    }
+
+
+def double_table(d: int, mlp: int, head: int) -> Table:
+    return {
+        "text.qkv": {f"attn.add_{part}_proj": (d, d) for part in "qkv"},
+        "text.q_norm": {"attn.norm_added_q": (head,)},
+        "text.k_norm": {"attn.norm_added_k": (head,)},
+        "text.attention_out": {"attn.to_add_out": (d, d)},
+        "text.mlp_in": {"ff_context.linear_in": (2 * mlp, d)},
+        "text.mlp_out": {"ff_context.linear_out": (d, mlp)},
+        "image.qkv": {f"attn.to_{part}": (d, d) for part in "qkv"},
+        "image.q_norm": {"attn.norm_q": (head,)},
+        "image.k_norm": {"attn.norm_k": (head,)},
+        "image.attention_out": {"attn.to_out.0": (d, d)},
+        "image.mlp_in": {"ff.linear_in": (2 * mlp, d)},
+        "image.mlp_out": {"ff.linear_out": (d, mlp)},
+    }
+
+
+def single_table(d: int, mlp: int, head: int) -> Table:
+    return {
+        "in": {"attn.to_qkv_mlp_proj": (3 * d + 2 * mlp, d)},
+        "q_norm": {"attn.norm_q": (head,)},
+        "k_norm": {"attn.norm_k": (head,)},
+        "out": {"attn.to_out": (d, d + mlp)},
+    }
+
+
+class Klein(Model):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.text, self.vae = Qwen3(self.parts["text_encoder"], TAPS), Vae(self.parts["vae"])
+        checkpoint = self.parts["transformer"]
+        config = checkpoint.config
+        config.require(patch_size=1, guidance_embeds=False)
+        self.heads, head = config.size("num_attention_heads"), config.size("attention_head_dim")
+        self.width = d = self.heads * head
+        self.mlp = mlp = int(d * config.number("mlp_ratio", 3.0))
+        self.axes, self.theta = config.sizes("axes_dims_rope"), config.number("rope_theta", 2000)
+        self.eps, self.time_size = config.number("eps", 1e-6), config.size("timestep_guidance_channels", 256)
+        channels, self.text_width = config.size("in_channels"), config.size("joint_attention_dim")
+        if len(self.axes) != 4 or sum(self.axes) != head or any(size % 2 for size in self.axes):
+            raise config.fault("axes_dims_rope", f"four even sizes that add up to {head}")
+        for part, fits in (
+            ("text_encoder", self.text_width == len(TAPS) * self.text.width),
+            ("vae", channels == 4 * self.vae.channels),
+        ):
+            if not fits:
+                raise IrisError(f"{folder / part} belongs to another model than {config.path}; {AGAIN}")
+
+        stem = checkpoint.layer(stem_table(d, channels, self.text_width, self.time_size))
+        blocks = [
+            checkpoint.layer(table(d, mlp, head), f"{prefix}.{i}.")
+            for prefix, table, count in (
+                ("transformer_blocks", double_table, "num_layers"),
+                ("single_transformer_blocks", single_table, "num_single_layers"),
+            )
+            for i in range(config.size(count, least=0))
+        ]
+        checkpoint.finish()
+        self.transformer = Weights(stem, blocks)
+        self.tokenizer = Tokenizer(folder / "tokenizer", TEMPLATE, TEXT_LENGTH, len(self.text.embedding))
+        self.distilled = bool(self.index.get("is_distilled"))
+        if d == 4096:  # the 9B models; a folder carries no other sign of its licence
+            self.non_commercial = "the FLUX Non-Commercial License"
+
+    def defaults(self, distilled: bool) -> tuple[int, float]:
+        return (4, 1.0) if distilled else (50, 4.0)
+
+    def encode_text(self, ops: Ops, weights: Weights, ids: Sequence[int]) -> Tensor:
+        return self.text.encode(ops, weights, ids, [self.tokenizer.pad] * (TEXT_LENGTH - len(ids)))
+
+    def velocity(self, ops: Ops, weights: Weights, text: Tensor, scene: Scene) -> Velocity:
+        grids = [(scene.rows, scene.cols), *(reference.shape[:2] for reference in scene.references)]
+        tables = [grid_table([[0], [0], [0], range(len(text))], self.axes, self.theta)]
+        for index, (rows, cols) in enumerate(grids):
+            positions: list[Sequence[int]] = [[REFERENCE_TIME * index], range(rows), range(cols), [0]]
+            tables.append(grid_table(positions, self.axes, self.theta, scene.wrap))
+        rope = ops.upload(torch.cat(tables), F32)
+        embedded = ops.linear(text, weights.stem["text_in"], ops.empty(len(text), self.width, dtype=F32))
+        references = [ops.upload(reference.flatten(0, 1)) for reference in scene.references]
+        return lambda latent, sigma, _: Forward(self, ops, rope).run(weights, embedded, latent, references, sigma)
+
+
+class Forward:
+    """One pass's buffers. A block leaves its output in `y`, and the next norm adds it to `x` through its gate."""
+
+    def __init__(self, model: Klein, ops: Ops, rope: Tensor) -> None:
+        self.model, self.ops, self.rope = model, ops, rope
+        d, mlp = model.width, model.mlp
+        self.x = ops.empty(len(rope), d, dtype=F32)
+        self.h, self.y, self.wide, self.mixed = (ops.empty(len(rope), n) for n in (d, d, 3 * d + 2 * mlp, d + mlp))
+        self.q, self.k, self.v, self.gate, self.up = columns(self.wide, [d, d, d, mlp, mlp])
+        self.attended, self.gated = columns(self.mixed, [d, mlp])
+        self.qk, self.qkv, self.gate_up = self.wide[:, : 2 * d], self.wide[:, : 3 * d], self.wide[:, 3 * d :]
+
+    def run(self, weights: Weights, text: Tensor, latent: Tensor, references: list[Tensor], sigma: float) -> Tensor:
+        ops, stem = self.ops, weights.stem
+        time = ops.upload(timestep_embedding(1000 * sigma, self.model.time_size))
+        for name in ("time_in", "time_out"):
+            time = ops.linear(time, stem[name])
+            ops.swiglu(time, None, time)
+        modulation = ops.linear(time, stem["modulation"], ops.empty(1, stem["modulation"].rows, dtype=F32))
+        vectors = columns(modulation, [self.model.width] * 17)
+        (shift, scale, gate), (last_scale, last_shift) = vectors[12:15], vectors[15:]
+
+        ops.copy(text, self.x[: len(text)])
+        start = len(text)
+        for tokens in (ops.copy(latent, ops.empty(*latent.shape)), *references):
+            ops.linear(tokens, stem["image_in"], self.x[start : start + len(tokens)])
+            start += len(tokens)
+
+        streams = [("text", slice(0, len(text)), vectors[:6]), ("image", slice(len(text), None), vectors[6:12])]
+        pending: list[tuple[slice, Tensor | None]] = [(rows, None) for _, rows, _ in streams]
+        for w in weights.blocks:
+            if "in" in w:
+                for rows, last_gate in pending:
+                    self.norm(rows, last_gate, shift, scale)
+                self.single(w)
+                pending = [(slice(None), gate)]
+            else:
+                self.double(w, streams, [last_gate for _, last_gate in pending])
+                pending = [(rows, own[5]) for _, rows, own in streams]
+
+        h = self.norm(slice(len(text), len(text) + len(latent)), pending[-1][1], last_shift, last_scale)
+        return ops.linear(h, stem["out"], ops.empty(*latent.shape, dtype=F32))
+
+    def norm(self, rows: slice, gate: Tensor | None, shift: Tensor, scale: Tensor) -> Tensor:
+        update = None if gate is None else Update(self.y[rows], gate)
+        x, h = self.x[rows], self.h[rows]
+        return self.ops.norm(x, h, self.model.eps, center=True, scale=scale, shift=shift, update=update)
+
+    def rotate(self, rows: slice, w: Layer, prefix: str = "") -> None:
+        q_norm, k_norm, model = w[f"{prefix}q_norm"].data, w[f"{prefix}k_norm"].data, self.model
+        self.ops.head_norm_rope(self.qk[rows], model.heads, q_norm, k_norm, self.rope[rows], model.eps, halves=False)
+
+    def double(self, w: Layer, streams: list[tuple[str, slice, list[Tensor]]], gates: list[Tensor | None]) -> None:
+        ops = self.ops
+        for (name, rows, (shift, scale, *_)), gate in zip(streams, gates, strict=True):
+            ops.linear(self.norm(rows, gate, shift, scale), w[f"{name}.qkv"], self.qkv[rows])
+            self.rotate(rows, w, f"{name}.")
+        ops.attention(self.q, self.k, self.v, self.attended, self.model.heads)
+        for name, rows, (_, _, gate, shift, scale, _) in streams:
+            ops.linear(self.attended[rows], w[f"{name}.attention_out"], self.y[rows])
+            ops.linear(self.norm(rows, gate, shift, scale), w[f"{name}.mlp_in"], self.gate_up[rows])
+            ops.swiglu(self.gate[rows], self.up[rows], self.gated[rows])
+            ops.linear(self.gated[rows], w[f"{name}.mlp_out"], self.y[rows])
+
+    def single(self, w: Layer) -> None:
+        ops = self.ops
+        ops.linear(self.h, w["in"], self.wide)
+        self.rotate(slice(None), w)
+        ops.attention(self.q, self.k, self.v, self.attended, self.model.heads)
+        ops.swiglu(self.gate, self.up, self.gated)
+        ops.linear(self.mixed, w["out"], self.y)
+
+
+load = Klein

@@ -1,0 +1,74 @@
+"""Qwen3 as a text encoder: the outputs of some of its layers, side by side."""
+
+from collections.abc import Sequence
+
+import torch
+
+from iris_cli.kernels.contract import F32, Ops, Tensor, Update, columns
+from iris_cli.models.checkpoint import Checkpoint, Table, Weights
+from iris_cli.models.positions import axis_table
+
+
+class Qwen3:
+    def __init__(self, checkpoint: Checkpoint, taps: Sequence[int]) -> None:
+        """`taps` counts layers from 1. Layers after the last tap are never read."""
+        config = checkpoint.config
+        config.require(model_type="qwen3", hidden_act="silu", attention_bias=False, use_sliding_window=False)
+        config.require(rope_scaling=None, **{"rope_parameters.rope_type": "default"})
+        self.taps = taps
+        self.width = d = config.size("hidden_size")
+        self.mlp = mlp = config.size("intermediate_size")
+        self.heads, self.head_size = config.size("num_attention_heads"), config.size("head_dim", 128)
+        self.qkv = q, kv, _ = [n * self.head_size for n in (self.heads, *[config.size("num_key_value_heads")] * 2)]
+        self.eps = config.number("rms_norm_eps")
+        self.theta = config.number("rope_parameters.rope_theta" if config.get("rope_parameters") else "rope_theta")
+        layers = config.size("num_hidden_layers", least=taps[-1])
+        block: Table = {
+            "attention_norm": {"input_layernorm": (d,)},
+            "qkv": {"self_attn.q_proj": (q, d), "self_attn.k_proj": (kv, d), "self_attn.v_proj": (kv, d)},
+            "q_norm": {"self_attn.q_norm": (self.head_size,)},
+            "k_norm": {"self_attn.k_norm": (self.head_size,)},
+            "attention_out": {"self_attn.o_proj": (d, q)},
+            "mlp_norm": {"post_attention_layernorm": (d,)},
+            "mlp_in": {"mlp.gate_proj": (mlp, d), "mlp.up_proj": (mlp, d)},
+            "mlp_out": {"mlp.down_proj": (d, mlp)},
+        }
+        root = "" if "embed_tokens.weight" in checkpoint.tensors else "model."
+        # The table stays mapped on the host: a prompt reads only its own rows.
+        self.embedding = checkpoint.tensor(f"{root}embed_tokens.weight", (config.size("vocab_size"), d))
+        # transformers reports the very last layer's output after the final norm, and all others without it.
+        stem = checkpoint.layer({"last_norm": {"norm": (d,)}}, root) if layers == taps[-1] else {}
+        self.weights = Weights(stem, [checkpoint.layer(block, f"{root}layers.{i}.") for i in range(taps[-1])])
+        checkpoint.finish("lm_head.", f"{root}norm.", *(f"{root}layers.{i}." for i in range(taps[-1], layers)))
+
+    def encode(self, ops: Ops, weights: Weights, ids: Sequence[int], padding: Sequence[int] = ()) -> Tensor:
+        """A row for each token. Rows of padding see the prompt, and nothing sees them."""
+        tokens, real = len(ids) + len(padding), len(ids)
+        x = ops.upload(self.embedding[torch.tensor([*ids, *padding])], F32)
+        rope = ops.upload(axis_table(range(tokens), self.head_size, self.theta), F32)
+        out = ops.empty(tokens, len(self.taps) * self.width)
+        taps = dict(zip(self.taps, columns(out, [self.width] * len(self.taps)), strict=True))
+        h, y, qkv, attended, wide, gated = (
+            ops.empty(tokens, n) for n in (self.width, self.width, sum(self.qkv), self.qkv[0], 2 * self.mlp, self.mlp)
+        )
+        q, k, v = columns(qkv, self.qkv)
+        qk, k, v = qkv[:, : sum(self.qkv[:2])], k[:real], v[:real]
+        gate, up = columns(wide, [self.mlp] * 2)
+
+        update = None
+        for number, w in enumerate(weights.blocks, 1):
+            ops.norm(x, h, self.eps, center=False, weight=w["attention_norm"].data, update=update)
+            ops.linear(h, w["qkv"], qkv)
+            ops.head_norm_rope(qk, self.heads, w["q_norm"].data, w["k_norm"].data, rope, self.eps, halves=True)
+            ops.attention(q, k, v, attended, self.heads, causal=True)
+            update = Update(ops.linear(attended, w["attention_out"], y))
+            ops.norm(x, h, self.eps, center=False, weight=w["mlp_norm"].data, update=update)
+            ops.linear(h, w["mlp_in"], wide)
+            update = Update(ops.linear(ops.swiglu(gate, up, gated), w["mlp_out"], y))
+            if number in taps:
+                ops.add(x, y)
+                ops.copy(x, taps[number])
+                update = None
+        if "last_norm" in weights.stem:
+            ops.norm(x, taps[self.taps[-1]], self.eps, center=False, weight=weights.stem["last_norm"].data)
+        return out

@@ -1,0 +1,141 @@
+"""The FLUX.2 autoencoder, between pictures and normalised latents of 2 x 2 patches."""
+
+from collections.abc import Generator
+
+import torch.nn.functional as F
+
+from iris_cli.kernels.contract import Ops, Tensor, Wrap, columns
+from iris_cli.models.checkpoint import Checkpoint, Layer, Table, Weights
+
+EPS = 1e-6
+# A stage yields each tensor that it is about to normalise, and is sent that tensor's statistics over the whole
+# picture. So the same code runs on a whole picture and on a tile of one.
+Stage = Generator[Tensor, Tensor, Tensor]
+
+
+def stage(ops: Ops, w: Layer, x: Tensor, wrap: Wrap) -> Stage:
+    """The parts that `w` has weights for, in this order."""
+    if "unmix" in w:
+        x = ops.conv2d(x, w["unmix"])
+    if "in" in w:
+        x = ops.conv2d(x, w["in"], wrap=wrap)
+    if "up" in w:
+        x = ops.conv2d(ops.upsample(x), w["up"], wrap=wrap)
+    if "down" in w:
+        x = ops.conv2d(x, w["down"], stride=2, pad=(0, 1), wrap=wrap)
+    if "conv1" in w:
+        h = ops.conv2d(ops.group_norm(x, (yield x), w["norm1"], EPS, silu=True), w["conv1"], wrap=wrap)
+        h = ops.group_norm(h, (yield h), w["norm2"], EPS, silu=True)
+        if "shortcut" in w:
+            x = ops.conv2d(x, w["shortcut"])
+        x = ops.conv2d(h, w["conv2"], wrap=wrap, residual=x)
+    if "qkv" in w:
+        h = ops.group_norm(x, (yield x), w["norm"], EPS, silu=False).flatten(0, 1)
+        q, k, v = columns(ops.linear(h, w["qkv"]), [h.shape[1]] * 3)
+        y = ops.linear(ops.attention(q, k, v, h, heads=1), w["attention_out"])
+        ops.add(y, x.flatten(0, 1))
+        x = y.view(*x.shape)
+    if "out" in w:
+        x = ops.conv2d(ops.group_norm(x, (yield x), w["norm"], EPS, silu=True), w["out"], wrap=wrap)
+    if "mix" in w:
+        x = ops.conv2d(x, w["mix"])
+    return x
+
+
+def run_stage(ops: Ops, w: Layer, x: Tensor, wrap: Wrap, groups: int) -> Tensor:
+    steps = stage(ops, w, x, wrap)
+    try:
+        stats = ops.group_stats(next(steps), groups)
+        while True:
+            stats = ops.group_stats(steps.send(stats), groups)
+    except StopIteration as done:
+        out: Tensor = done.value
+        return out
+
+
+class Vae:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, config = checkpoint, checkpoint.config
+        config.require(act_fn="silu", in_channels=3, out_channels=3, patch_size=[2, 2])
+        self.channels, self.groups = config.size("latent_channels"), config.size("norm_num_groups", 32)
+        self.widths, self.depth = config.sizes("block_out_channels"), config.size("layers_per_block")
+        self.patch = 2 ** len(self.widths)  # the pixels along one side of a token
+        self.size = config.size("sample_size", 1024)
+        key = "decoder_block_out_channels"
+        decoder_widths = config.sizes(key) if config.get(key) else self.widths
+        if any(width % self.groups for width in self.widths + decoder_widths):
+            raise config.fault("norm_num_groups", "a divisor of every width")
+        self.encoder, self.decoder = Weights({}, self._encoder()), Weights({}, self._decoder(decoder_widths))
+        mean, variance = (checkpoint.tensor(f"bn.running_{n}", (4 * self.channels,)).float() for n in ("mean", "var"))
+        self.mean, self.std = mean, (variance + config.number("batch_norm_eps", 1e-4)).sqrt()
+        checkpoint.finish("bn.num_batches_tracked")
+
+    def to_latent(self, encoded: Tensor) -> Tensor:
+        """From the encoder's output to [rows, columns, channels] of tokens, on the host. It takes the mean."""
+        patches = F.pixel_unshuffle(encoded[..., : self.channels].float().permute(2, 0, 1), 2)
+        return (patches.permute(1, 2, 0) - self.mean) / self.std
+
+    def from_latent(self, latent: Tensor) -> Tensor:
+        """The decoder's input, on the host."""
+        rows, cols, _ = latent.shape
+        patches = (latent * self.std + self.mean).view(rows, cols, self.channels, 2, 2)
+        return patches.permute(0, 3, 1, 4, 2).reshape(2 * rows, 2 * cols, self.channels)
+
+    def _layer(self, table: Table, prefix: str = "") -> Layer:
+        return self.checkpoint.layer(table, prefix, bias=True)
+
+    def _conv(self, ours: str, name: str, inputs: int, outputs: int, size: int = 3) -> Layer:
+        return self._layer({ours: {name: (outputs, inputs, size, size)}})
+
+    def _resnet(self, prefix: str, inputs: int, outputs: int) -> Layer:
+        table: Table = {
+            "norm1": {"norm1": (inputs,)},
+            "conv1": {"conv1": (outputs, inputs, 3, 3)},
+            "norm2": {"norm2": (outputs,)},
+            "conv2": {"conv2": (outputs, outputs, 3, 3)},
+        }
+        shortcut = self._conv("shortcut", f"{prefix}conv_shortcut", inputs, outputs, 1) if inputs != outputs else {}
+        return self._layer(table, prefix) | shortcut
+
+    def _middle(self, half: str, d: int) -> list[Layer]:
+        stages = [self._resnet(f"{half}.mid_block.resnets.{i}.", d, d) for i in range(2)]
+        if self.checkpoint.config.get("mid_block_add_attention", True):
+            table: Table = {
+                "norm": {"group_norm": (d,)},
+                "qkv": {"to_q": (d, d), "to_k": (d, d), "to_v": (d, d)},
+                "attention_out": {"to_out.0": (d, d)},
+            }
+            stages.insert(1, self._layer(table, f"{half}.mid_block.attentions.0."))
+        return stages
+
+    def _last(self, half: str, inputs: int, outputs: int) -> Layer:
+        return self._layer(
+            {"norm": {"conv_norm_out": (inputs,)}, "out": {"conv_out": (outputs, inputs, 3, 3)}}, f"{half}."
+        )
+
+    def _encoder(self) -> list[Layer]:
+        d, moments = self.widths[0], 2 * self.channels
+        stages = [self._conv("in", "encoder.conv_in", 3, d)]
+        for level, width in enumerate(self.widths):
+            if level:
+                stages.append(self._conv("down", f"encoder.down_blocks.{level - 1}.downsamplers.0.conv", d, d))
+            for i in range(self.depth):
+                stages.append(self._resnet(f"encoder.down_blocks.{level}.resnets.{i}.", d, width))
+                d = width
+        stages += [*self._middle("encoder", d), self._last("encoder", d, moments)]
+        if self.checkpoint.config.get("use_quant_conv", True):
+            stages[-1] |= self._conv("mix", "quant_conv", moments, moments, 1)
+        return stages
+
+    def _decoder(self, widths: tuple[int, ...]) -> list[Layer]:
+        d = widths[-1]
+        stages = [self._conv("in", "decoder.conv_in", self.channels, d), *self._middle("decoder", d)]
+        if self.checkpoint.config.get("use_post_quant_conv", True):
+            stages[0] |= self._conv("unmix", "post_quant_conv", self.channels, self.channels, 1)
+        for level, width in enumerate(reversed(widths)):
+            # Upsampling joins the next resnet's stage, so a tiled run never stores the largest tensor of all.
+            up = self._conv("up", f"decoder.up_blocks.{level - 1}.upsamplers.0.conv", d, d) if level else {}
+            for i in range(self.depth + 1):
+                stages.append(up | self._resnet(f"decoder.up_blocks.{level}.resnets.{i}.", d, width))
+                d, up = width, {}
+        return [*stages, self._last("decoder", d, 3)]
