@@ -44,6 +44,8 @@ class BatchFile:
         return UsageError(f"{self.name}, line {line}: {message}")
 
     def rows(self) -> Iterator[Row]:
+        if self.suffix in (".xlsx", ".xls", ".ods", ".docx", ".rtf"):
+            raise self.fault(1, "this is an office document; save it as CSV or plain text")
         lines = self._lines()
         head = list(islice(lines, TITLE_LINES))
         first = next((line.strip() for line in head if not _skipped(line)), "")
@@ -53,8 +55,6 @@ class BatchFile:
             if header is None:
                 raise self.fault(1, "no header row has a `prompt` column; add one, or name a plain list .txt")
             return self._table(header, chain(head[header.line :], lines))
-        if self.suffix in (".xlsx", ".xls", ".ods", ".docx", ".rtf"):
-            raise self.fault(1, "this is an office document; save it as CSV or plain text")
         as_json = self.suffix in (".jsonl", ".ndjson", ".json") or (
             self.piped and first.startswith("{") and '"prompt"' in first
         )

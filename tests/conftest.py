@@ -1,0 +1,79 @@
+import os
+import shutil
+import tempfile
+from typing import NamedTuple
+
+import pytest
+from hypothesis import settings
+
+# No test may reach the real hub or the user's caches. huggingface_hub reads these when it is imported.
+HOME = tempfile.TemporaryDirectory(prefix="iris-tests-")
+os.environ |= {"IRIS_CACHE": f"{HOME.name}/iris", "HF_HOME": f"{HOME.name}/hub", "HF_HUB_OFFLINE": "1"}
+for name in ("IRIS_MODEL", "HF_TOKEN", "HF_HUB_CACHE"):
+    os.environ.pop(name, None)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+class Done(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    def refused(self, status, *words):
+        assert (self.status, self.out) == (status, ""), self
+        assert len(self.err.splitlines()) == 1, self.err
+        assert all(str(word) in self.err for word in words), self.err
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """A small distilled klein that diffusers built and saved."""
+    from random_model import SMALL, random_pipeline
+
+    folder = tmp_path_factory.mktemp("models") / "small"
+    random_pipeline(SMALL).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def spare(small, tmp_path):
+    """A copy of it to damage."""
+    return shutil.copytree(small, tmp_path / "spare")
+
+
+@pytest.fixture(scope="session")
+def oracle(small):
+    import torch
+    from diffusers import Flux2KleinPipeline
+
+    pipeline = Flux2KleinPipeline.from_pretrained(small, dtype=torch.float32)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+@pytest.fixture(scope="session")
+def exact(small):
+    from iris_cli import Pipeline
+
+    return Pipeline(small, backend="cpu", dtype="f32")
+
+
+@pytest.fixture
+def iris(capsys, small, exact, monkeypatch):
+    """Run the command in this process, on the small model. `exact` has built the kernels already."""
+    from iris_cli.cli import run
+
+    monkeypatch.setenv("IRIS_MODEL", str(small))
+
+    def call(*arguments):
+        capsys.readouterr()
+        status = run([str(argument) for argument in arguments])
+        return Done(status, *capsys.readouterr())
+
+    return call

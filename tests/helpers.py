@@ -1,0 +1,52 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared" / "checkpoints"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the published configs are not beside this checkout")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+BACKENDS = ["torch", "cpu", pytest.param("cuda", marks=needs_gpu)]
+IRIS = [sys.executable, "-m", "iris_cli"]
+
+
+def psnr(a, b):
+    a, b = np.asarray(a, float), np.asarray(b, float)
+    assert a.shape == b.shape
+    return 10 * np.log10(255**2 / max(np.mean((a - b) ** 2), 1e-10))
+
+
+def relative_error(got, want):
+    assert got.shape == want.shape
+    return float((got.cpu().double() - want.double()).norm() / want.double().norm())
+
+
+def pixels(path):
+    with Image.open(path) as image:
+        return np.array(image)
+
+
+def photo(width, height, seed=0):
+    """Smooth, and different everywhere."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (5, 5, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def environment(**changes):
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:]])} | changes
+
+
+def spawn(*arguments, stdin=None, **env):
+    command = [*IRIS, *map(str, arguments)]
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, env=environment(**env), timeout=200)

@@ -1,0 +1,140 @@
+import json
+import math
+import shutil
+import struct
+
+import pytest
+import torch
+from helpers import SHARED, edit_json, needs_shared
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+from iris_cli import IrisError, Notice, Pipeline
+from iris_cli.models.family import open_model
+
+TRANSFORMER = "transformer/diffusion_pytorch_model.safetensors"
+KEY = "transformer_blocks.1.attn.to_k.weight"
+
+
+def rewrite(path, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    path.unlink()
+    save_file(tensors, path)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda tensors: tensors.pop(KEY), ["lacks", KEY]),
+        (lambda tensors: tensors.update({KEY: torch.zeros(3, 3)}), [KEY, "[3, 3]", "[256, 256]"]),
+        (lambda tensors: tensors.update({KEY: tensors[KEY].to(torch.int8)}), [KEY, "int8"]),
+        (lambda tensors: tensors.update({"x_embedder.bias": torch.zeros(256)}), ["x_embedder.bias"]),
+    ],
+)
+def test_a_mismatched_tensor_is_named(iris, spare, change, words):
+    rewrite(spare / TRANSFORMER, change)
+    iris("-d", spare, "-p", "a cat").refused(1, TRANSFORMER, *words)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [TRANSFORMER, "model_index.json", "vae/config.json", "text_encoder/model.safetensors", "tokenizer/tokenizer.json"],
+)
+def test_a_truncated_or_missing_file_is_named(iris, spare, name):
+    data = (spare / name).read_bytes()
+    for kept in (len(data) - 9, 20, 0):
+        (spare / name).write_bytes(data[:kept])
+        iris("-d", spare, "-p", "a cat").refused(1, name)
+    (spare / name).unlink()
+    iris("-d", spare, "-p", "a cat").refused(1, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "word"),
+    [
+        ("model_index.json", {"_class_name": "StableDiffusionPipeline"}, "StableDiffusionPipeline"),
+        ("transformer/config.json", {"guidance_embeds": True}, "guidance_embeds"),
+        ("transformer/config.json", {"num_layers": 1}, "transformer_blocks.1"),
+        ("transformer/config.json", {"num_layers": 10**9}, "transformer_blocks.2"),
+        ("transformer/config.json", {"joint_attention_dim": 12288}, "text_encoder"),
+        ("text_encoder/config.json", {"num_hidden_layers": 4}, "at least 27"),
+        ("text_encoder/config.json", {"rope_scaling": {"type": "yarn"}}, "rope_scaling"),
+        ("scheduler/scheduler_config.json", {"use_karras_sigmas": True}, "karras"),
+    ],
+)
+def test_a_config_that_would_be_computed_wrongly_is_refused(iris, spare, name, changes, word):
+    edit_json(spare / name, **changes)
+    iris("-d", spare, "-p", "a cat").refused(1, word)
+
+
+def test_an_index_cannot_name_files_elsewhere(iris, spare):
+    (spare / f"{TRANSFORMER}.index.json").write_text(json.dumps({"weight_map": {KEY: "../vae/x.safetensors"}}))
+    iris("-d", spare, "-p", "a cat").refused(1, "weight_map")
+
+
+@pytest.mark.parametrize("name", [TRANSFORMER, "vae/diffusion_pytorch_model.safetensors"])
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_a_non_finite_result_is_an_error(iris, spare, tmp_path, name, dtype):
+    key = KEY if name == TRANSFORMER else "decoder.conv_in.weight"
+    rewrite(spare / name, lambda tensors: tensors[key].view(-1)[:1].fill_(math.nan))
+    iris("-d", spare, "-p", "a cat", "-s", 1, "-q", "--dtype", dtype, "-o", "x.png").refused(1, "not finite")
+    assert [path.name for path in tmp_path.iterdir()] == ["spare"]
+
+
+@pytest.fixture(scope="module")
+def fuzzed(small, tmp_path_factory):
+    return shutil.copytree(small, tmp_path_factory.mktemp("fuzzed") / "model")
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4), st.lists, max_leaves=4
+)
+
+
+@given(st.sampled_from(["transformer", "text_encoder", "vae"]), JSON, st.data())
+def test_any_config_value_loads_or_gets_one_line(small, fuzzed, part, value, data):
+    original = json.loads((small / part / "config.json").read_text())
+    key = data.draw(st.sampled_from(sorted(original)))
+    (fuzzed / part / "config.json").write_text(json.dumps(original | {key: value}))
+    try:
+        assert len(open_model(fuzzed).transformer.blocks) == 4
+    except IrisError as error:
+        assert str(fuzzed) in str(error)
+        assert "\n" not in str(error)
+    finally:
+        shutil.copy(small / part / "config.json", fuzzed / part)
+
+
+def write_hollow(path, keys):
+    """A safetensors file whose data is one hole, so it takes no disk."""
+    header, end = {}, 0
+    for name, entry in json.loads((SHARED / "keys" / keys).read_bytes()).items():
+        dtype, size = ("I64", 8) if name.endswith("tracked") else ("BF16", 2)
+        start, end = end, end + size * math.prod(entry["shape"])
+        header[name] = {"dtype": dtype, "shape": entry["shape"], "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.truncate(8 + len(text) + end)
+
+
+@needs_shared
+@pytest.mark.parametrize("repo", ["4B", "base-4B", "9B", "base-9B"])
+def test_the_published_tensor_lists(iris, tmp_path, repo):
+    folder, large = tmp_path / "model", repo.endswith("9B")
+    for source in (SHARED / "configs" / f"FLUX.2-klein-{repo}").rglob("*.json"):
+        target = folder / source.relative_to(SHARED / "configs" / f"FLUX.2-klein-{repo}")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target)
+    shutil.copyfile(SHARED / "tokenizer/tokenizer.json", folder / "tokenizer/tokenizer.json")
+    write_hollow(folder / TRANSFORMER, f"klein{9 if large else 4}b_diffusers.full_derived.json")
+    write_hollow(folder / "text_encoder/model.safetensors", f"qwen3_{8 if large else 4}b.full_derived.json")
+    write_hollow(folder / "vae/diffusion_pytorch_model.safetensors", "flux2_vae_comfy.full.json")
+    events = []
+    model = Pipeline(folder, on_event=events.append)._model
+    assert (len(model.transformer.blocks), len(model.text.weights.blocks)) == (32 if large else 25, 27)
+    assert model.distilled == ("base" not in repo)
+    assert [event.topic for event in events if isinstance(event, Notice)] == ["license"] * large

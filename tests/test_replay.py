@@ -1,0 +1,180 @@
+import base64
+import io
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import IRIS, ROOT, environment, photo, pixels
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, PngImagePlugin
+from test_checkpoints import JSON, KEY, TRANSFORMER, rewrite
+
+from iris_cli import IrisError, Request, hub, image_formats, metadata, replay
+
+PROMPT = 'un "café" 猫\nSteps: 9, it\'s $HOME \\ \x1b[0m'
+ORIGIN = metadata.Origin("klein-4b", "0123456789abcdef", "cpu", "cpu", "f32")
+
+
+def record(**settings):
+    return metadata.describe(
+        Request(**{"width": 64, "height": 64, "steps": 1, "seed": 0, "guidance": 1.0} | settings), ORIGIN
+    )
+
+
+def forge(path, content):
+    texts = PngImagePlugin.PngInfo()
+    texts.add_text("iris", json.dumps(content))
+    photo(8, 8).save(path, pnginfo=texts)
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "webp"])
+def test_from_remakes_the_identical_file(iris, tmp_path, monkeypatch, suffix):
+    for name in ("a", "b", "mask"):
+        photo(80, 64, ord(name[0])).save(f"{name}.png")
+    pictures = ("-i", tmp_path / "a.png", "--init", "b.png", "--mask", "mask.png", "--strength", 0.9)
+    flags = "-s 2 -g 2.5 --negative-prompt dog --power-alpha 1.5 --rng torch --circular-x --vae-tiling --dtype f32"
+    done = iris("-p", PROMPT, *pictures, *flags.split(), "--backend", "torch", "--count", 2, "-o", f"x.{suffix}")
+    second = Path(done.out.split()[1]).absolute()
+    assert str(tmp_path.parent).encode() not in second.read_bytes()
+    monkeypatch.delenv("IRIS_MODEL")
+    monkeypatch.chdir(tmp_path.parent)
+    assert iris("--from", second, "-o", tmp_path / f"again.{suffix}").status == 0
+    assert (tmp_path / f"again.{suffix}").read_bytes() == second.read_bytes()
+
+
+def test_the_printed_command_remakes_it(iris, small):
+    Path("small").symlink_to(small)
+    assert iris("-p", PROMPT, "-s", 1, "--linear", "--tile", "-o", "a.png").status == 0
+    out = iris("info", "a.png").out
+    assert "\x1b" not in out
+    command = out.splitlines()[-1].replace("iris", " ".join(IRIS), 1)
+    subprocess.run(["bash", "-c", f"{command} -o b.png"], check=True, env=environment(), capture_output=True)
+    assert Path("a.png").read_bytes() == Path("b.png").read_bytes()
+
+
+def test_flags_override(iris):
+    iris("-p", "a cat", "-s", 1, "-S", 3, "--power-alpha", 3, "-W", 80, "-o", "a.png")
+    iris("--from", "a.png", "-p", "a dog", "--linear", "-o", "b.png")
+    settings = json.loads(iris("info", "b.png", "--json").out)["settings"]
+    assert [settings[name] for name in ("prompt", "seed", "width", "schedule")] == ["a dog", 3, 80, "linear"]
+
+
+def test_it_asks_for_what_it_cannot_find(iris, spare):
+    photo(64, 64).save("in.png")
+    iris("-d", spare, "-p", "a cat", "-s", 1, "--init", "in.png", "-o", "a.png")
+    Path("in.png").rename("moved.png")
+    iris("--from", "a.png").refused(1, "in.png", "--init")
+    photo(64, 64, 1).save("in.png")
+    iris("--from", "a.png").refused(1, "has changed")
+    spare = spare.rename("elsewhere")
+    iris("--from", "a.png", "--init", "moved.png").refused(1, "spare", "-d")
+    assert iris("--from", "a.png", "--init", "moved.png", "-d", spare, "-o", "b.png").status == 0
+    assert np.array_equal(pixels("a.png"), pixels("b.png"))
+    rewrite(spare / TRANSFORMER, lambda tensors: [tensor.mul_(1.5) for tensor in tensors.values()] and tensors[KEY])
+    assert "aren't the weights" in iris("--from", "a.png", "--init", "moved.png", "-d", spare).err
+
+
+def test_metadata_is_untrusted(iris, monkeypatch):
+    monkeypatch.setattr(hub, "download", lambda *_: pytest.fail("a download began"))
+    photo(64, 64).save("secret.png")
+    entry = {"name": str(Path("secret.png").absolute()), "sha256": metadata.digest(Path("secret.png"))}
+    good = record()
+    for content, words in (
+        (good | {"model": "stranger/model"}, "-d"),
+        (good | {"model": "/etc"}, "-d"),
+        (good | {"fingerprint": "../../../etc/passwd"}, "damaged"),
+        (good | {"format": 2}, "newer Iris"),
+        (good | {"settings": good["settings"] | {"output": "/tmp/x.png"}}, "damaged"),
+        (good | {"settings": good["settings"] | {"width": 10**9}}, "--width"),
+        (good | {"settings": good["settings"] | {"init": entry}}, "--init"),
+    ):
+        forge("x.png", content)
+        iris("--from", "x.png").refused(1, words)
+    iris("info", "secret.png").refused(1, "no Iris settings")
+    assert sorted(path.name for path in Path().iterdir()) == ["secret.png", "x.png"]
+
+
+@given(st.data(), JSON | st.dictionaries(st.sampled_from(["name", "sha256"]), JSON))
+def test_any_damaged_field_parses_whole_or_is_refused(data, value):
+    content = record(prompt="a cat")
+    part = data.draw(st.sampled_from([content, content["settings"]]))
+    part[data.draw(st.sampled_from(sorted(part)))] = value
+    try:
+        parsed = metadata.parse(json.dumps(content), "x.png")
+    except IrisError as error:
+        assert "x.png" in str(error)
+    else:
+        assert replay.command(parsed).startswith("iris generate")
+        assert "Steps: " in metadata.parameters(parsed)
+
+
+@given(st.text(), st.text(), st.sampled_from(["png", "jpg", "webp"]))
+def test_any_prompt_survives_each_format(tmp_path_factory, prompt, negative, suffix):
+    path, content = tmp_path_factory.getbasetemp() / f"any.{suffix}", record(prompt=prompt, negative_prompt=negative)
+    path.write_bytes(image_formats.encode(photo(8, 8), content, path))
+    assert image_formats.read_record(path) == content
+    assert len(metadata.parameters(content).splitlines()) == 2 + bool(negative)
+
+
+def test_the_text_that_other_tools_read():
+    content = record(prompt="猫\nSteps: 9", negative_prompt="a dog", seed=42, guidance=4.0)
+    want = "猫 Steps: 9\nNegative prompt: a dog\nSteps: 1, Sampler: Euler, CFG scale: 4, Seed: 42, Size: 64x64"
+    for suffix in ("png", "jpg", "webp"):
+        image = Image.open(io.BytesIO(image_formats.encode(photo(8, 8), content, Path(f"x.{suffix}"))))
+        if suffix == "png":
+            assert image.info["parameters"].startswith(want)
+            assert image.info["iris:seed"] == "42"
+        else:
+            assert image.getexif().get_ifd(0x8769)[0x9286].startswith(b"UNICODE\0" + want.encode("utf-16-be"))
+
+
+def test_a_prompt_too_long_for_jpeg_is_refused_first(iris):
+    iris("-p", "猫" * 9000, "-o", "x.jpg").refused(2, ".png")
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "webp"])
+def test_format_1_files_stay_readable(suffix):
+    settings = image_formats.read_record(ROOT / "tests/stored" / f"format1.{suffix}")["settings"]
+    assert [settings[name] for name in ("prompt", "seed", "strength", "circular_x")] == ["a café 猫", 42, 0.5, True]
+    assert settings["init"]["name"] == "in.png"
+
+
+@pytest.fixture
+def terminal(monkeypatch):
+    for name in ("TMUX", "KITTY_WINDOW_ID", "TERM_PROGRAM", "LC_TERMINAL", "KONSOLE_VERSION", "COLORTERM"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("TERM", "xterm-256color")
+    monkeypatch.setattr(shutil, "get_terminal_size", lambda *_: os.terminal_size((100, 50)))
+    return monkeypatch.setenv
+
+
+def test_kitty(iris, terminal):
+    terminal("TERM", "xterm-kitty")
+    done = iris("-p", "a cat", "-s", 3, "--show-steps", "-q", "-o", "x.png")
+    pictures = [re.findall(r"\x1b_G([^;]*);([^\x1b]*)\x1b\\", line) for line in done.err.splitlines()]
+    assert (done.out, len(pictures)) == ("x.png\n", 3)
+    keys, payloads = zip(*pictures[-1], strict=True)
+    assert keys == ("a=T,f=100,q=2,m=1", *["m=1"] * (len(keys) - 2), "m=0")
+    assert max(map(len, payloads)) == 4096
+    assert np.array_equal(pixels(io.BytesIO(base64.b64decode("".join(payloads)))), pixels("x.png"))
+
+
+def test_iterm2_and_zoom(iris, terminal):
+    terminal("TERM_PROGRAM", "iTerm.app")
+    err = iris("-p", "a cat", "-s", 1, "--show", "--zoom", 2, "-q", "-o", "x.png").err
+    payload = re.fullmatch(r"\x1b]1337;File=inline=1;size=\d+:(.*)\a\n", err)[1]
+    assert np.array_equal(pixels(io.BytesIO(base64.b64decode(payload)))[::2, ::2], pixels("x.png"))
+
+
+def test_half_blocks(iris, terminal):
+    assert len(re.findall(r"38;5;\d+;48;5;\d+m▀", iris("-p", "a cat", "-s", 1, "--show").err)) == 64 * 32
+    terminal("COLORTERM", "truecolor")
+    err = iris("-p", "a cat", "-s", 1, "--show", "-o", "x.png").err
+    cells = np.array(re.findall(r"38;2;(\d+);(\d+);(\d+);48;2;(\d+);(\d+);(\d+)m▀", err), int).reshape(32, 64, 2, 3)
+    assert np.array_equal(cells.transpose(0, 2, 1, 3).reshape(64, 64, 3), pixels("x.png"))
