@@ -1,7 +1,9 @@
 """The `iris` command. Nothing here or in `commands` imports torch until there is work for it."""
 
 import io
+import os
 import sys
+from contextlib import suppress
 
 import click
 
@@ -48,4 +50,9 @@ def _fail(message: str, status: int) -> int:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=sys.getfilesystemencoding(), errors="surrogateescape")  # paths, byte for byte
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    # Every file is closed by now. Tearing down torch and gigabytes of weights would only keep the user waiting.
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)

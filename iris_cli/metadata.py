@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from iris_cli import __version__, files
 from iris_cli.cache import cache_folder
 from iris_cli.errors import IrisError, UsageError, first_line
-from iris_cli.request import BACKENDS, DTYPES, Picture, Request
+from iris_cli.request import BACKENDS, DTYPES, QUANTIZATIONS, Picture, Request
 
 FORMAT = 1
 Record = dict[str, Any]
@@ -30,6 +30,7 @@ class Origin(NamedTuple):
     backend: str
     device: str
     dtype: str
+    quantize: str | None
 
 
 def describe(request: Request, origin: Origin) -> Record:
@@ -68,11 +69,15 @@ def parse(text: str, source: str) -> Record:
         if record["format"] > FORMAT:
             raise IrisError(f"{source} was made by a newer Iris (metadata format {record['format']}); update Iris")
         origin, settings = Origin(*(record[name] for name in Origin._fields)), record["settings"]
-        texts = [record["iris"], *origin]
+        texts = [record["iris"], *origin[:-1]]
         map_files(settings, lambda entry, _: texts.extend([entry["name"], entry["sha256"]]))
         if not all(isinstance(text, str) and "\0" not in text and len(text) < 1000 for text in texts):
             raise ValueError("a name is not text")
-        if origin.backend not in BACKENDS or origin.dtype not in DTYPES:
+        if (
+            origin.backend not in BACKENDS
+            or origin.dtype not in DTYPES
+            or origin.quantize not in (None, *QUANTIZATIONS)
+        ):
             raise ValueError("an unknown backend or precision")
         if not re.fullmatch("[0-9a-f]{16}", origin.fingerprint):
             raise ValueError("a malformed fingerprint")
@@ -81,7 +86,7 @@ def parse(text: str, source: str) -> Record:
         request = Request(**settings)
         if None in (request.width, request.height, request.steps, request.seed, request.guidance):
             raise ValueError("a setting is empty")
-    except (ValueError, LookupError, TypeError, RecursionError, UsageError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, UsageError) as error:
         raise IrisError(f"the settings in {source} are damaged ({first_line(error)}); use the original file") from error
     return record
 

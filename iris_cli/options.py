@@ -20,6 +20,7 @@ class Options:
     backend: str | None = None
     device: str | None = None
     dtype: str | None = None
+    quantize: str | None = None
     mmap: bool = True
     blas_threads: int = 0
     no_license_info: bool = False

@@ -21,7 +21,7 @@ from iris_cli.models.checkpoint import Weights
 from iris_cli.models.family import Scene, open_model
 from iris_cli.pictures import check_files
 from iris_cli.placement import Placement
-from iris_cli.request import BACKENDS, DTYPES, Request, random_seed
+from iris_cli.request import BACKENDS, DTYPES, QUANTIZATIONS, Request, random_seed
 from iris_cli.result import Result
 from iris_cli.timeline import Timeline
 
@@ -43,19 +43,24 @@ class Pipeline:
         backend: str = "auto",
         device: str | None = None,
         dtype: str = "auto",
+        quantize: str | None = None,
         mmap: bool = True,
         on_event: Callback = ignore,
     ) -> None:
         for name, value, choices in (("backend", backend, BACKENDS), ("dtype", dtype, DTYPES)):
             if value not in choices:
                 raise UsageError(f"the {name} must be one of {', '.join(choices)}")
+        if quantize not in (None, *QUANTIZATIONS):
+            raise UsageError(f"--quantize must be {' or '.join(QUANTIZATIONS)}")
         self._on_event = on_event
-        self._ops = ops = open_backend(backend, device, dtype, lambda text: on_event(Notice("backend", text)))
+        self._ops = ops = open_backend(backend, device, dtype, lambda text: on_event(Notice("backend", text)), quantize)
         folder, name = hub.locate(default_model() if model is None else model, on_event)
         self._model = open_model(folder)
         self._placement = Placement(self._model, ops, mmap)
         self._prompts: OrderedDict[str, Tensor] = OrderedDict()
-        self.origin = metadata.Origin(name, self._model.fingerprint, ops.name, ops.device.type, DTYPE_NAMES[ops.dtype])
+        self.origin = metadata.Origin(
+            name, self._model.fingerprint, ops.name, ops.device.type, DTYPE_NAMES[ops.dtype], quantize
+        )
         metadata.remember_model(self._model.fingerprint, folder)
         if self._model.non_commercial:
             on_event(Notice("license", f"{name} is for non-commercial use only, under {self._model.non_commercial}"))
@@ -106,7 +111,7 @@ class Pipeline:
         return replace(request, width=width, height=height, vae_tiling=tile is not None, vae_tile_size=tile), frame
 
     def _generate(self, request: Request, timeline: Timeline, previews: bool) -> Result:
-        model, ops, placement = self._model, self._ops, self._placement
+        model, ops = self._model, self._ops
         request, frame = self._frame(request, timeline.emit)
         record = metadata.describe(request, self.origin)
         assert request.guidance is not None and request.steps is not None and request.seed is not None
@@ -114,32 +119,35 @@ class Pipeline:
         prompts = [request.prompt] * (given is None) + [request.negative_prompt] * (request.guidance != 1)
         unseen = {prompt: self._tokenize(prompt, timeline.emit) for prompt in prompts if prompt not in self._prompts}
         pictures = len(frame.references) + (frame.init is not None)
-        placement.load(["text"] * bool(unseen) + ["encoder"] * bool(pictures) + ["transformer", "decoder"], timeline)
+        needed = ["text"] * bool(unseen) + ["encoder"] * bool(pictures) + ["transformer", "decoder"]
+        weights = self._placement.load(needed, timeline)
 
-        texts = ([] if given is None else [ops.upload(given)]) + self._encode_prompts(prompts, unseen, timeline)
+        texts = ([] if given is None else [ops.upload(given)]) + self._encode_prompts(
+            prompts, unseen, weights, timeline
+        )
         wrap, tile = Wrap(request.circular_y, request.circular_x), request.vae_tile_size
         clean, references = None, []
         if pictures:
-            timeline.phase("encode", pictures * len(placement["encoder"].blocks))
-            encoder = timeline.watch(placement["encoder"])
+            timeline.phase("encode", pictures * len(weights["encoder"].blocks))
+            encoder = timeline.watch(weights["encoder"])
             references = [self._encode(encoder, image, FLAT, tile) for image in frame.references]
             clean = None if frame.init is None else self._encode(encoder, frame.to_canvas(frame.init), wrap, tile)
 
-        timeline.phase("denoise", len(texts) * len(placement["transformer"].blocks), request.steps)
+        timeline.phase("denoise", len(texts) * len(weights["transformer"].blocks), request.steps)
         scene = Scene(frame.canvas[1] // model.vae.patch, frame.canvas[0] // model.vae.patch, wrap, references)
-        transformer = timeline.watch(placement["transformer"])
+        transformer = timeline.watch(weights["transformer"])
         velocities = [model.velocity(ops, transformer, text, scene) for text in texts]
         terms = list(zip((request.guidance, 1 - request.guidance), velocities, strict=False))
         sigmas = self._sigmas(request, request.steps, scene)
-        start = noise.draw(request.rng, request.seed, 4 * model.vae.channels, scene.rows, scene.cols).permute(1, 2, 0)
-        latent, keep = self._start(start, clean, sigmas[0], frame)
+        start = noise.draw(ops, request.rng, request.seed, scene.rows, scene.cols, 4 * model.vae.channels)
+        latent, keep = self._start(start.flatten(0, 1), clean, sigmas[0], frame)
         for step, estimate in enumerate(sampler.denoise(ops, latent, sigmas, terms, keep), 1):
             if previews and step < request.steps:
-                timeline.emit(Preview(step, frame.finish(self._decode(placement["decoder"], estimate(), scene, tile))))
+                timeline.emit(Preview(step, frame.finish(self._decode(weights["decoder"], estimate(), scene, tile))))
             timeline.step(request.steps)
 
-        timeline.phase("decode", len(placement["decoder"].blocks))
-        image = frame.finish(self._decode(timeline.watch(placement["decoder"]), latent, scene, tile))
+        timeline.phase("decode", len(weights["decoder"].blocks))
+        image = frame.finish(self._decode(timeline.watch(weights["decoder"]), latent, scene, tile))
         return Result(image, request, record, *timeline.finish())
 
     def _tokenize(self, prompt: str, emit: Callback) -> list[int]:
@@ -156,9 +164,11 @@ class Pipeline:
             )
         return tokens.ids
 
-    def _encode_prompts(self, prompts: list[str], unseen: dict[str, list[int]], timeline: Timeline) -> list[Tensor]:
+    def _encode_prompts(
+        self, prompts: list[str], unseen: dict[str, list[int]], networks: dict[str, Weights], timeline: Timeline
+    ) -> list[Tensor]:
         if unseen:
-            weights = self._placement["text"]
+            weights = networks["text"]
             timeline.phase("text", len(unseen) * len(weights.blocks))
             for prompt, ids in unseen.items():
                 self._prompts[prompt] = self._model.encode_text(self._ops, timeline.watch(weights), ids)
@@ -189,13 +199,16 @@ class Pipeline:
         def upload(latent: Tensor) -> Tensor:
             return self._ops.upload(latent.flatten(0, 1), F32)
 
-        latent = upload(noise if clean is None else torch.lerp(clean, noise, sigma))
-        if clean is None or frame.mask is None:
+        if clean is None:
+            return noise, None
+        latent = upload((1 - sigma) * clean)
+        self._ops.add(latent, noise, alpha=sigma)
+        if frame.mask is None:
             return latent, None
         # A cell of the latent is free if any of its pixels is. A token holds 2 x 2 cells of each channel.
         vae, mask = self._model.vae, torch.from_numpy(np.array(frame.to_canvas(frame.mask)))[None] / 255
         free = F.pixel_unshuffle(F.max_pool2d(mask, vae.patch // 2), 2).repeat(vae.channels, 1, 1).permute(1, 2, 0)
-        return latent, sampler.Keep(upload(1 - free), upload(clean), upload(noise))
+        return latent, sampler.Keep(upload(1 - free), upload(clean), noise)
 
     def _encode(self, encoder: Weights, image: Image.Image, wrap: Wrap, tile: int | None) -> Tensor:
         ops, vae = self._placement.vae_ops, self._model.vae

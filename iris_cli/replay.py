@@ -57,6 +57,7 @@ def command(record: Record) -> str:
                 [flag(value)] if name == "schedule" else [flag(name)] if value is True else [flag(name), str(value)]
             )
     words += ["--backend", record["backend"], "--dtype", record["dtype"]]
+    words += ["--quantize", record["quantize"]] if record["quantize"] else []
     return " ".join(map(_quote, words))
 
 

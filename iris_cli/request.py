@@ -15,6 +15,7 @@ Picture: TypeAlias = "str | os.PathLike[str] | Image"
 
 BACKENDS = ("auto", "cuda", "cpu", "torch")
 DTYPES = ("auto", "bf16", "f16", "f32")
+QUANTIZATIONS = ("fp8", "int8")
 SCHEDULES = ("linear", "power", "sigmoid", "flowmatch")
 RNGS = ("iris", "torch")
 MIN_SIDE, MAX_SIDE = 64, 4096

@@ -1,6 +1,7 @@
 """Keep users' text as text, in terminals and in file names."""
 
 import re
+import sys
 import unicodedata
 
 # Control characters, line separators, direction overrides and lone surrogates.
@@ -14,6 +15,7 @@ def printable(text: str) -> str:
 
 def slug(text: str) -> str:
     """The text's first words, in any script, as part of a file name that every system accepts."""
-    start = unicodedata.normalize("NFC", text[:200]).lower()
+    encoding = sys.getfilesystemencoding()
+    start = unicodedata.normalize("NFC", text[:200]).lower().encode(encoding, "replace").decode(encoding)
     words = "".join(char if unicodedata.category(char)[0] in "LNM" else " " for char in start).split()
     return "-".join(words)[:48].strip("-") or "image"

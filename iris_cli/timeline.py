@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
@@ -15,26 +16,36 @@ LEAD = 3  # blocks that the host may queue ahead of the device while someone is 
 class Timeline:
     def __init__(self, ops: Ops, emit: Callback) -> None:
         self.ops, self.emit = ops, emit
-        self.phases: list[tuple[str, Any]] = [("prepare", ops.mark())]
-        self.steps: list[Any] = []
+        self.name, self.steps = "prepare", 0
+        self.spans: list[tuple[str, int, Any]] = []  # what the time goes to from each mark on: a phase and a step
         self.queued: deque[Any] = deque()
         self.done = self.total = 0
+        self._begin(self.name)
+
+    def _begin(self, name: str) -> None:
+        self.spans.append((name, self.steps, self.ops.mark()))
 
     def phase(self, name: str, blocks: int, steps: int = 1) -> None:
-        self.phases.append((name, self.ops.mark()))
-        self.done, self.total = 0, blocks
-        if name == "denoise":
-            self.steps = [self.phases[-1][1]]
+        self.name, self.done, self.total = name, 0, blocks
+        self._begin(name)
         self.emit(Phase(name, steps))
 
+    @contextmanager
+    def aside(self, name: str) -> Iterator[None]:
+        """Count a wait in the middle of one phase towards another."""
+        self._begin(name)
+        yield
+        self._begin(self.name)
+
     def step(self, total: int) -> None:
-        self.steps.append(self.ops.mark())
-        self.done = 0
-        self.emit(Step(len(self.steps) - 1, total))
+        self.steps, self.done = self.steps + 1, 0
+        if self.steps < total:
+            self._begin(self.name)
+        self.emit(Step(self.steps, total))
 
     def block(self) -> None:
         # Left alone, the host would queue whole steps at once: progress would run ahead, and cancelling would lag.
-        if self.emit is not ignore and self.phases[-1][0] == "denoise":
+        if self.emit is not ignore and self.name == "denoise":
             self.queued.append(self.ops.mark())
             if len(self.queued) > LEAD:
                 self.ops.wait(self.queued.popleft())
@@ -47,9 +58,14 @@ class Timeline:
     def finish(self) -> tuple[dict[str, float], list[float]]:
         """Seconds by phase and by step. The marks are consecutive, so the phases add up to the whole."""
         seconds: dict[str, float] = {}
-        for (name, start), (_, end) in pairwise([*self.phases, ("", self.ops.mark())]):
-            seconds[name] = seconds.get(name, 0.0) + self.ops.seconds(start, end)
-        return seconds, [self.ops.seconds(start, end) for start, end in pairwise(self.steps)]
+        steps = [0.0] * self.steps
+        self._begin("")
+        for (name, step, start), (_, _, end) in pairwise(self.spans):
+            elapsed = self.ops.seconds(start, end)
+            seconds[name] = seconds.get(name, 0.0) + elapsed
+            if name == "denoise":
+                steps[step] += elapsed
+        return seconds, steps
 
 
 class _Watched:

@@ -14,25 +14,29 @@ from iris_cli.kernels.reference import TorchOps
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # Each tuned backend is named after the kind of device that it runs on.
-TUNED: dict[str, Callable[[torch.device, torch.dtype, Callable[[str], None]], Ops]] = {"cuda": CudaOps, "cpu": CpuOps}
+TUNED: dict[str, type[CudaOps | CpuOps]] = {"cuda": CudaOps, "cpu": CpuOps}
 
 
-def open_backend(backend: str, device: str | None, dtype: str, notify: Callable[[str], None]) -> Ops:
+def open_backend(
+    backend: str, device: str | None, dtype: str, notify: Callable[[str], None], quantize: str | None = None
+) -> Ops:
     """A backend that was named works or raises. `auto` goes on with `torch`, and says why."""
     where = find_device(device or (backend if backend in TUNED else None))
     precision = best_dtype(where) if dtype == "auto" else DTYPES[dtype]
     if backend == "auto":
         try:
             if where.type in TUNED:
-                return TUNED[where.type](where, precision, notify)
+                return TUNED[where.type](where, precision, quantize, notify)
             notify(f"using the plain torch backend: Iris has no kernels of its own for {where.type}")
         except IrisError as error:
+            if quantize:  # `torch` would only emulate it: all of the damage and none of the speed
+                raise
             notify(f"using the slower torch backend: {error}")
     elif backend != "torch":
         if backend != where.type:
             raise IrisError(f"the {backend} backend can't run on device {where}; leave out --backend or --device")
-        return TUNED[backend](where, precision, notify)
-    return TorchOps(where, precision)
+        return TUNED[backend](where, precision, quantize, notify)
+    return TorchOps(where, precision, quantize)
 
 
 def find_device(name: str | None) -> torch.device:

@@ -4,17 +4,18 @@ The tests, `iris doctor` and the kernel benchmark all run it. Matrices are strid
 read or write out of bounds, or an element left unwritten, fails the case.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 
-from iris_cli.kernels.contract import F32, FLAT, Ops, Tensor, Update, Weight, Wrap
+from iris_cli.kernels import xoshiro
+from iris_cli.kernels.contract import F32, FLAT, Operand, Ops, Tensor, Update, Weight, Wrap
 
 # Relative error allowed. The 16-bit figures are about two roundings of the result.
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 5e-3, torch.float16: 7e-4}
-GUARD = 8
+GUARD = 64  # keeps rows on cache lines, as the networks' are
 
 
 class Bench:
@@ -51,7 +52,7 @@ class Bench:
         return all(edge.isnan().all() for x in buffers for edge in (x[0], x[-1], x[:, :GUARD], x[:, -GUARD:]))
 
 
-Run = tuple[Callable[[], list[Tensor]], list[Tensor]]  # a call of the op, and what its first call must return
+Run = tuple[Callable[[], Sequence[Operand]], list[Tensor]]  # a call of the op, and what its first call must return
 
 
 def linear(b: Bench, rows: int, inner: int, parts: tuple[int, ...], bias: bool = False, wide: bool = False) -> Run:
@@ -85,7 +86,7 @@ def add(b: Bench, rows: int, cols: int, gate_rows: int) -> Run:
     (x, x64), (value, value64) = b.input(rows, cols, F32), b.input(rows, cols)
     gate, gate64 = b.input(gate_rows, cols, F32)
 
-    def run() -> list[Tensor]:
+    def run() -> list[Operand]:
         b.ops.add(x, value, gate, -0.25)
         return [x]
 
@@ -108,7 +109,7 @@ def rope(b: Bench, rows: int, q_heads: int, k_heads: int, size: int, halves: boo
     turn = torch.view_as_complex(table64.reshape(rows, 1, -1, 2))
     turned = torch.view_as_real(torch.view_as_complex(pairs.contiguous()) * turn)
 
-    def run() -> list[Tensor]:
+    def run() -> list[Operand]:
         b.ops.head_norm_rope(qk, q_heads, q_weight, k_weight, table, 1e-6, halves=halves)
         return [qk]
 
@@ -116,7 +117,7 @@ def rope(b: Bench, rows: int, q_heads: int, k_heads: int, size: int, halves: boo
 
 
 def attention(b: Bench, rows: int, keys: int, heads: int, groups: int, size: int, causal: bool = False) -> Run:
-    (q, q64), out = b.input(rows, heads * size), b.output(rows, heads * size)
+    q, q64 = b.input(rows, heads * size)
     (k, k64), (v, v64) = b.input(keys, groups * size), b.input(keys, groups * size)
     want = []
     for head, queries in enumerate(q64.split(size, 1)):
@@ -125,7 +126,7 @@ def attention(b: Bench, rows: int, keys: int, heads: int, groups: int, size: int
         if causal:
             scores += torch.full_like(scores, -torch.inf).triu(1)
         want.append(scores.softmax(1) @ v64.split(size, 1)[group])
-    return lambda: [b.ops.attention(q, k, v, out, heads, causal=causal)], [torch.cat(want, 1)]
+    return lambda: [b.ops.attention(q, k, v, heads, causal=causal)], [torch.cat(want, 1)]
 
 
 def swiglu(b: Bench, rows: int, cols: int, scale: float, plain: bool = False) -> Run:
@@ -156,7 +157,7 @@ def group_norm(b: Bench, shape: tuple[int, int, int], groups: int, silu: bool = 
     weight = b.ops.place(Weight((scale,), shift))
     want = F.group_norm(b.exact(host).permute(2, 0, 1)[None], groups, b.exact(scale), b.exact(shift), 1e-6)[0]
 
-    def run() -> list[Tensor]:
+    def run() -> list[Operand]:
         stats = b.ops.group_stats(x[2:], groups, b.ops.group_stats(x[:2], groups))
         return [b.ops.group_norm(x, stats, weight, 1e-6, silu=silu)]
 
@@ -164,14 +165,69 @@ def group_norm(b: Bench, shape: tuple[int, int, int], groups: int, silu: bool = 
 
 
 def upsample(b: Bench, shape: tuple[int, int, int]) -> Run:
-    x, x64 = b.picture(*shape)
-    return lambda: [b.ops.upsample(x)], [x64.repeat_interleave(2, 0).repeat_interleave(2, 1)]
+    height, width, channels = shape
+    (x, x64), (bias, bias64) = b.picture(height + 1, width + 1, 4 * channels), b.input(1, channels, F32)
+    rows, cols = torch.arange(2 * height)[:, None], torch.arange(2 * width)
+    want = x64.unflatten(2, (2, 2, channels))[rows // 2 + rows % 2, cols // 2 + cols % 2, rows % 2, cols % 2]
+    return lambda: [b.ops.upsample(x, bias)], [want + bias64]
+
+
+def swiglu_after(b: Bench, rows: int, leading: int, cols: int) -> Run:
+    (lead, lead64), (gate, gate64), (up, up64) = (b.input(rows, n) for n in (leading, cols, cols))
+    out = b.output(rows, leading + cols)
+    return lambda: [b.ops.swiglu(gate, up, out, lead)], [torch.cat([lead64, gate64 * gate64.sigmoid() * up64], 1)]
+
+
+def normals(b: Bench, seed: int, drawn: tuple[int, int, int], height: int, width: int) -> Run:
+    return lambda: [b.ops.normals(seed, drawn, height, width)], [b.exact(xoshiro.normals(seed, drawn, height, width))]
+
+
+def outliers(b: Bench, rows: int, inner: int, cols: int) -> Run:
+    """Some channels are 100 times the rest, and get small weights, so the ordinary channels must survive them.
+
+    Every other token is 1,000 times smaller, and is judged on its own.
+    """
+    host, matrix = b.host(rows, inner), b.host(cols, inner, scale=inner**-0.5)
+    host[:, 5::1024] *= 100
+    matrix[:, 5::1024] /= 10
+    host[1::2] /= 1000
+    (x, x64), out, weight = b.matrix(host), b.output(rows, cols), b.ops.place(Weight((matrix,)), lossy=True)
+    want, parts = x64 @ b.exact(matrix).T, [slice(start, None, 2) for start in range(min(rows, 2))]
+    return lambda: [b.ops.linear(x, weight, out)[part] for part in parts], [want[part] for part in parts]
+
+
+def quantized_block(b: Bench, rows: int, width: int, mlp: int) -> Run:
+    """A norm and a SwiGLU that write straight into the inputs of quantised products."""
+    (x, x64), (value, value64), (scale, scale64) = (
+        b.input(rows, width, F32),
+        b.input(rows, width),
+        b.input(1, width, F32),
+    )
+    (gate, gate64), (up, up64) = b.input(rows, mlp), b.input(rows, mlp)
+    matrices = [b.host(64, inner) for inner in (width, width + mlp, mlp)]
+    weights, gated64 = [b.ops.place(Weight((matrix,)), lossy=True) for matrix in matrices], F.silu(gate64) * up64
+    inputs64 = [
+        F.layer_norm(x64 + value64, (width,), eps=1e-6) * (1 + scale64),
+        torch.cat([value64, gated64], 1),
+        gated64,
+    ]
+
+    def run() -> list[Operand]:
+        inputs = [b.ops.operand(rows, len(matrix.T), weight) for matrix, weight in zip(matrices, weights, strict=True)]
+        for part in (slice(3), slice(3, None)):
+            b.ops.norm(x[part], inputs[0][part], 1e-6, center=True, scale=scale, update=Update(value[part]))
+        b.ops.swiglu(gate, up, inputs[1], value)
+        b.ops.swiglu(gate, up, inputs[2])
+        return [b.ops.linear(each, weight) for each, weight in zip(inputs, weights, strict=True)]
+
+    return run, [each @ b.exact(matrix).T for each, matrix in zip(inputs64, matrices, strict=True)]
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
     make: Callable[[Bench], Run]
+    tolerance: float | None = None
 
     def failure(self, ops: Ops) -> str | None:
         """What is wrong with the backend's result, if anything."""
@@ -179,11 +235,12 @@ class Case:
             bench = Bench(ops)
             run, wanted = self.make(bench)
             for got, want in zip(run(), wanted, strict=True):
+                assert isinstance(got, Tensor)
                 if got.shape != want.shape:
                     return f"shape {list(got.shape)}, not {list(want.shape)}"
                 error = float((bench.exact(ops.download(got)) - want).norm() / want.norm())
-                if not error <= TOLERANCE[got.dtype]:
-                    return f"relative error {error:.1e}, over {TOLERANCE[got.dtype]:.0e}"
+                if not error <= (tolerance := self.tolerance or TOLERANCE[got.dtype]):
+                    return f"relative error {error:.1e}, over {tolerance:.0e}"
             return None if bench.guards_intact() else "wrote outside its output"
 
 
@@ -232,18 +289,33 @@ CASES = [
     case(group_norm, (5, 3, 6), 2),
     case(upsample, (9, 7, 256)),
     case(upsample, (3, 5, 3)),
+    case(swiglu_after, 37, 3072, 9216),
+    case(normals, 42, (128, 112, 112), 5, 37),
+    case(normals, 2**63 - 1, (3, 7, 130), 7, 130),
 ]
 
-# klein 4B's shapes at 1024x1024. Their f64 references want a GPU.
+# For a backend that quantises. Rounding both sides of a product to 8 bits costs about 4% in FP8.
+QUANTIZED = [
+    replace(each, tolerance=0.05)
+    for each in (
+        case(outliers, 37, 3072, 256),
+        case(outliers, 256, 12288, 128),
+        case(outliers, 1, 256, 48),
+        case(quantized_block, 37, 3072, 9216),
+        case(quantized_block, 130, 256, 768),
+    )
+]
+
+# klein 4B's shapes at 1024x1024, each with the least work that it takes in bf16. Their f64 references want a GPU.
 FULL_SIZE = [
-    case(linear, 4608, 3072, (27648,)),
-    case(linear, 4608, 12288, (3072,)),
-    case(attention, 4608, 4608, 24, 24, 128),
-    case(attention, 16384, 16384, 1, 1, 512),
-    case(layer_norm, 4608, 3072),
-    case(rope, 4608, 24, 24, 128, halves=False),
-    case(swiglu, 4608, 9216, 3),
-    case(conv, (512, 512, 256), 256),
-    case(group_norm, (1024, 1024, 128), 32),
-    case(upsample, (512, 512, 256)),
+    (case(linear, 4608, 3072, (27648,)), 2 * 4608 * 3072 * 27648, "FLOP"),
+    (case(linear, 4608, 12288, (3072,)), 2 * 4608 * 12288 * 3072, "FLOP"),
+    (case(attention, 4608, 4608, 24, 24, 128), 4 * 4608**2 * 3072, "FLOP"),
+    (case(attention, 16384, 16384, 1, 1, 512), 4 * 16384**2 * 512, "FLOP"),
+    (case(conv, (512, 512, 256), 256), 18 * 512**2 * 256**2, "FLOP"),
+    (case(layer_norm, 4608, 3072), 12 * 4608 * 3072, "B"),
+    (case(rope, 4608, 24, 24, 128, halves=False), 4 * 4608 * 6144, "B"),
+    (case(swiglu, 4608, 9216, 3), 6 * 4608 * 9216, "B"),
+    (case(group_norm, (1024, 1024, 128), 32), 6 * 1024**2 * 128, "B"),
+    (case(upsample, (512, 512, 256)), 4 * 1024**2 * 256, "B"),
 ]

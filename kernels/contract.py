@@ -25,6 +25,7 @@ class Weight:
 
     parts: tuple[Tensor, ...]
     bias: Tensor | None = None
+    scales: Tensor | None = None  # a column of f32, where the one part is quantised row by row
 
     @property
     def data(self) -> Tensor:
@@ -33,7 +34,24 @@ class Weight:
 
     @property
     def rows(self) -> int:
-        return sum(part.shape[0] for part in self.parts)
+        return sum(part.shape[0] for part in self.parts) if self.scales is None else len(self.scales)
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """A matrix in 8 bits, with an f32 scale for each row."""
+
+    data: Tensor
+    scales: Tensor
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, rows: slice) -> "Scaled":
+        return Scaled(self.data[rows], self.scales[rows])
+
+
+Operand = Tensor | Scaled  # the input of a product
 
 
 class Wrap(NamedTuple):
@@ -59,6 +77,7 @@ class Ops(ABC):
     name: str
     device: torch.device
     dtype: torch.dtype
+    quantize: str | None  # fp8 or int8
 
     # Memory and time
 
@@ -78,8 +97,12 @@ class Ops(ABC):
         """A host copy, of the same type."""
 
     @abstractmethod
-    def place(self, weight: Weight) -> Weight:
-        """A host weight in the form that this backend computes with."""
+    def place(self, weight: Weight, *, lossy: bool = False) -> Weight:
+        """A host weight in the form that this backend computes with. `lossy` lets `quantize` apply to a matrix."""
+
+    @abstractmethod
+    def operand(self, rows: int, cols: int, weight: Weight) -> Operand:
+        """An empty input for a product with this weight, so that a norm or SwiGLU can quantise as it writes."""
 
     @abstractmethod
     def mark(self) -> Any:
@@ -95,14 +118,14 @@ class Ops(ABC):
     # Matrices
 
     @abstractmethod
-    def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
+    def linear(self, x: Operand, weight: Weight, out: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias`. `out` may be f32."""
 
     @abstractmethod
     def norm(
         self,
         x: Tensor,
-        out: Tensor,
+        out: Operand,
         eps: float,
         *,
         center: bool,
@@ -110,7 +133,7 @@ class Ops(ABC):
         scale: Tensor | None = None,
         shift: Tensor | None = None,
         update: Update | None = None,
-    ) -> Tensor:
+    ) -> Operand:
         """Apply `update` to the f32 x in place, then write `normalised(x) * weight * (1 + scale) + shift`.
 
         It is a layer norm with `center`, and an RMS norm without.
@@ -135,15 +158,15 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, heads: int, *, causal: bool = False) -> Tensor:
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, *, causal: bool = False) -> Tensor:
         """Softmax attention without a full score matrix. k and v may have fewer heads, and other rows, than q.
 
         With `causal`, query i sees keys 0 to i. Trailing keys are masked by slicing them off.
         """
 
     @abstractmethod
-    def swiglu(self, gate: Tensor, up: Tensor | None, out: Tensor) -> Tensor:
-        """`silu(gate) * up`, or plain SiLU without `up`."""
+    def swiglu(self, gate: Tensor, up: Tensor | None, out: Operand, lead: Tensor | None = None) -> Operand:
+        """`silu(gate) * up`, or plain SiLU without `up`. The columns of `lead` go in front of it."""
 
     # Pictures
 
@@ -168,8 +191,12 @@ class Ops(ABC):
     def group_norm(self, x: Tensor, stats: Tensor, weight: Weight, eps: float, *, silu: bool) -> Tensor: ...
 
     @abstractmethod
-    def upsample(self, x: Tensor) -> Tensor:
-        """Twice the height and width, by nearest neighbour."""
+    def upsample(self, phases: Tensor, bias: Tensor | None) -> Tensor:
+        """Weave [H + 1, W + 1, 4C] into [2H, 2W, C]: pixel (2y + i, 2x + j) is part 2i + j of (y + i, x + j)."""
+
+    @abstractmethod
+    def normals(self, seed: int, drawn: tuple[int, int, int], height: int, width: int) -> Tensor:
+        """Fill [channels, rows, columns] from xoshiro256**, and pick an f32 picture from it by nearest neighbour."""
 
     @abstractmethod
     def pixels(self, x: Tensor) -> NDArray[np.uint8]:

@@ -10,7 +10,9 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from iris_cli.kernels.contract import F32, FLAT, Ops, Tensor, Update, Weight, Wrap
+from iris_cli.kernels import xoshiro
+from iris_cli.kernels.contract import F32, FLAT, Operand, Ops, Scaled, Tensor, Update, Weight, Wrap
+from iris_cli.kernels.quantize import quantize_rows
 
 SLAB = 8 << 20  # elements of a weight that are converted or staged at a time
 
@@ -18,8 +20,8 @@ SLAB = 8 << 20  # elements of a weight that are converted or staged at a time
 class TorchOps(Ops):
     name = "torch"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+    def __init__(self, device: torch.device, dtype: torch.dtype, quantize: str | None = None) -> None:
+        self.device, self.dtype, self.quantize = device, dtype, quantize
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -44,24 +46,38 @@ class TorchOps(Ops):
         # Pinned slabs let the next one be read while this one travels, and never stall the queue of kernels.
         for source, target in zip(host.reshape(-1).split(SLAB), out.view(-1).split(SLAB), strict=True):
             staged = torch.empty(source.shape, dtype=out.dtype, pin_memory=True)
-            target.copy_(staged.copy_(source), non_blocking=True)
+            if source.dtype == out.dtype:  # one thread's copy: torch's would start a team in each loading thread
+                np.copyto(staged.view(torch.uint8).numpy(), source.contiguous().view(torch.uint8).numpy())
+            else:
+                staged.copy_(source)
+            target.copy_(staged, non_blocking=True)
 
     def download(self, x: Tensor) -> Tensor:
         return x.to("cpu", copy=True)
 
-    def place(self, weight: Weight) -> Weight:
+    def place(self, weight: Weight, *, lossy: bool = False) -> Weight:
         first = weight.parts[0]
         bias = None if weight.bias is None else self.upload(weight.bias[None], F32)
         if first.ndim == 1:
             return Weight((self.upload(weight.data[None], F32),), bias)
         if first.ndim == 4:
             return Weight((self.upload(weight.data).contiguous(memory_format=torch.channels_last),), bias)
-        if self.device.type == "cpu":
+        quantized = lossy and self.quantize
+        if self.device.type == "cpu" and not quantized:
             return Weight(weight.parts, bias)  # still mapped, in the file's own type
         fused = self.empty(weight.rows, first.shape[1])
         for part, target in zip(weight.parts, fused.split([len(part) for part in weight.parts]), strict=True):
             self._send(part, target)
+        if quantized:
+            scaled = self._quantize_weight(fused)
+            return Weight((scaled.data,), bias, scaled.scales)
         return Weight((fused,), bias)
+
+    def _quantize_weight(self, matrix: Tensor) -> Scaled:
+        return quantize_rows(matrix, str(self.quantize))
+
+    def operand(self, rows: int, cols: int, weight: Weight) -> Operand:
+        return self.empty(rows, cols)
 
     def mark(self) -> Any:
         if self.device.type == "cpu":
@@ -78,19 +94,33 @@ class TorchOps(Ops):
         self.wait(end)
         return float(end - start if self.device.type == "cpu" else start.elapsed_time(end) / 1000)
 
-    def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
+    def linear(self, x: Operand, weight: Weight, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = self.empty(len(x), weight.rows)
-        if out.dtype != x.dtype and not self._widens():
-            x = x.to(out.dtype)
-        start = 0
-        for part in weight.parts:
-            for slab in (part,) if part.dtype == x.dtype else part.split(max(1, SLAB // part.shape[1])):
-                self._product(x, slab.to(x.dtype), out[:, start : start + len(slab)])
-                start += len(slab)
+        if weight.scales is None:
+            assert isinstance(x, Tensor)
+            self._dense_product(x, weight.parts, out)
+        else:
+            self._scaled_product(x, Scaled(weight.data, weight.scales), out)
         if weight.bias is not None:
             self._finish(out, weight.bias, None)
         return out
+
+    def _dense_product(self, x: Tensor, parts: tuple[Tensor, ...], out: Tensor) -> None:
+        if out.dtype != x.dtype and not self._widens():
+            x = x.to(out.dtype)
+        start = 0
+        for part in parts:
+            for slab in (part,) if part.dtype == x.dtype else part.split(max(1, SLAB // part.shape[1])):
+                self._product(x, slab.to(x.dtype), out[:, start : start + len(slab)])
+                start += len(slab)
+
+    def _scaled_product(self, x: Operand, weight: Scaled, out: Tensor) -> None:
+        """The 8-bit product's arithmetic, without its speed."""
+        assert isinstance(x, Tensor)
+        scaled, y = quantize_rows(x, str(self.quantize)), self.empty(*out.shape, dtype=F32)
+        self._dense_product(scaled.data.float(), (weight.data,), y)
+        out.copy_(y * scaled.scales * weight.scales.T)
 
     def _widens(self) -> bool:
         """Whether `_product` can write f32 from 16-bit inputs."""
@@ -107,7 +137,7 @@ class TorchOps(Ops):
     def norm(
         self,
         x: Tensor,
-        out: Tensor,
+        out: Operand,
         eps: float,
         *,
         center: bool,
@@ -115,7 +145,8 @@ class TorchOps(Ops):
         scale: Tensor | None = None,
         shift: Tensor | None = None,
         update: Update | None = None,
-    ) -> Tensor:
+    ) -> Operand:
+        assert isinstance(out, Tensor)
         if update is not None:
             self.add(x, *update)
         y = (F.layer_norm if center else F.rms_norm)(x, x.shape[1:], eps=eps)
@@ -146,7 +177,7 @@ class TorchOps(Ops):
         heads[..., first] = y[..., first] * cos - y[..., second] * sin
         heads[..., second] = y[..., second] * cos + y[..., first] * sin
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, heads: int, *, causal: bool = False) -> Tensor:
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, *, causal: bool = False) -> Tensor:
         # Shared keys become a batch of groups with a stride of 0, which all of torch's fused kernels accept.
         size = q.shape[1] // heads
         groups = k.shape[1] // size
@@ -156,11 +187,18 @@ class TorchOps(Ops):
             return x.view(len(x), batch, -1, size).permute(1, 2, 0, 3).expand(-1, heads // batch, -1, -1)
 
         y = F.scaled_dot_product_attention(split(q), split(k), split(v), is_causal=causal)
-        return self.copy(y.permute(2, 0, 1, 3).reshape(out.shape), out)
+        return y.permute(2, 0, 1, 3).reshape(q.shape)
 
-    def swiglu(self, gate: Tensor, up: Tensor | None, out: Tensor) -> Tensor:
+    def swiglu(self, gate: Tensor, up: Tensor | None, out: Operand, lead: Tensor | None = None) -> Operand:
+        assert isinstance(out, Tensor)
+        if lead is not None:
+            self.copy(lead, out[:, : lead.shape[1]])
+        self._swiglu(gate, up, out[:, -gate.shape[1] :])
+        return out
+
+    def _swiglu(self, gate: Tensor, up: Tensor | None, out: Tensor) -> None:
         y = F.silu(gate.float())
-        return out.copy_(y if up is None else y.mul_(up))
+        out.copy_(y if up is None else y.mul_(up))
 
     def conv2d(
         self,
@@ -176,7 +214,8 @@ class TorchOps(Ops):
         if before != after or (before and any(wrap)):
             x, before = _padded(x, before, after, wrap), 0
         y = self._convolve(x[None].permute(0, 3, 1, 2), weight.data, stride, before)[0].permute(1, 2, 0).contiguous()
-        self._finish(y.flatten(0, 1), weight.bias, None if residual is None else residual.flatten(0, 1))
+        if weight.bias is not None or residual is not None:
+            self._finish(y.flatten(0, 1), weight.bias, None if residual is None else residual.flatten(0, 1))
         return y
 
     def _convolve(self, x: Tensor, kernel: Tensor, stride: int, pad: int) -> Tensor:
@@ -203,9 +242,17 @@ class TorchOps(Ops):
             y += weight.bias
         return (F.silu(y, inplace=True) if silu else y).to(x.dtype)
 
-    def upsample(self, x: Tensor) -> Tensor:
-        height, width, channels = x.shape
-        return x[:, None, :, None].expand(-1, 2, -1, 2, -1).reshape(2 * height, 2 * width, channels)
+    def upsample(self, phases: Tensor, bias: Tensor | None) -> Tensor:
+        height, width = phases.shape[0] - 1, phases.shape[1] - 1
+        out = self.empty(2 * height, 2 * width, phases.shape[2] // 4)
+        for index, part in enumerate(phases.chunk(4, dim=2)):
+            i, j = divmod(index, 2)
+            out[i::2, j::2] = part[i : i + height, j : j + width]
+        self._finish(out.flatten(0, 1), bias, None)
+        return out
+
+    def normals(self, seed: int, drawn: tuple[int, int, int], height: int, width: int) -> Tensor:
+        return self.upload(xoshiro.normals(seed, drawn, height, width), F32)
 
     def pixels(self, x: Tensor) -> NDArray[np.uint8]:
         finite = torch.isfinite(x).all()

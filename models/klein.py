@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from iris_cli.errors import IrisError
-from iris_cli.kernels.contract import F32, Ops, Tensor, Update, columns
+from iris_cli.kernels.contract import F32, Operand, Ops, Tensor, Update, columns
 from iris_cli.models.checkpoint import Layer, Table, Weights
 from iris_cli.models.config import AGAIN
 from iris_cli.models.family import Model, Scene
@@ -110,9 +111,9 @@ class Klein(Model):
 
     def velocity(self, ops: Ops, weights: Weights, text: Tensor, scene: Scene) -> Velocity:
         grids = [(scene.rows, scene.cols), *(reference.shape[:2] for reference in scene.references)]
-        tables = [grid_table([[0], [0], [0], range(len(text))], self.axes, self.theta)]
+        tables = [grid_table(((0,), (0,), (0,), range(len(text))), self.axes, self.theta)]
         for index, (rows, cols) in enumerate(grids):
-            positions: list[Sequence[int]] = [[REFERENCE_TIME * index], range(rows), range(cols), [0]]
+            positions = ((REFERENCE_TIME * index,), range(rows), range(cols), (0,))
             tables.append(grid_table(positions, self.axes, self.theta, scene.wrap))
         rope = ops.upload(torch.cat(tables), F32)
         embedded = ops.linear(text, weights.stem["text_in"], ops.empty(len(text), self.width, dtype=F32))
@@ -120,17 +121,18 @@ class Klein(Model):
         return lambda latent, sigma, _: Forward(self, ops, rope).run(weights, embedded, latent, references, sigma)
 
 
+class Stream(NamedTuple):
+    name: str
+    rows: slice
+    vectors: list[Tensor]  # shift, scale and gate for attention, and the same for the MLP
+
+
 class Forward:
-    """One pass's buffers. A block leaves its output in `y`, and the next norm adds it to `x` through its gate."""
+    """One pass. A block returns its output as an update, which the next norm adds to the stream `x` as it reads it."""
 
     def __init__(self, model: Klein, ops: Ops, rope: Tensor) -> None:
         self.model, self.ops, self.rope = model, ops, rope
-        d, mlp = model.width, model.mlp
-        self.x = ops.empty(len(rope), d, dtype=F32)
-        self.h, self.y, self.wide, self.mixed = (ops.empty(len(rope), n) for n in (d, d, 3 * d + 2 * mlp, d + mlp))
-        self.q, self.k, self.v, self.gate, self.up = columns(self.wide, [d, d, d, mlp, mlp])
-        self.attended, self.gated = columns(self.mixed, [d, mlp])
-        self.qk, self.qkv, self.gate_up = self.wide[:, : 2 * d], self.wide[:, : 3 * d], self.wide[:, 3 * d :]
+        self.x = ops.empty(len(rope), model.width, dtype=F32)
 
     def run(self, weights: Weights, text: Tensor, latent: Tensor, references: list[Tensor], sigma: float) -> Tensor:
         ops, stem = self.ops, weights.stem
@@ -148,49 +150,66 @@ class Forward:
             ops.linear(tokens, stem["image_in"], self.x[start : start + len(tokens)])
             start += len(tokens)
 
-        streams = [("text", slice(0, len(text)), vectors[:6]), ("image", slice(len(text), None), vectors[6:12])]
-        pending: list[tuple[slice, Tensor | None]] = [(rows, None) for _, rows, _ in streams]
+        streams = [
+            Stream("text", slice(len(text)), vectors[:6]),
+            Stream("image", slice(len(text), None), vectors[6:12]),
+        ]
+        pending: list[tuple[slice, Update | None]] = [(stream.rows, None) for stream in streams]
         for w in weights.blocks:
             if "in" in w:
-                for rows, last_gate in pending:
-                    self.norm(rows, last_gate, shift, scale)
-                self.single(w)
-                pending = [(slice(None), gate)]
+                h = ops.operand(len(self.x), self.model.width, w["in"])
+                for rows, update in pending:
+                    self.norm(rows, h[rows], update, shift, scale)
+                pending = [(slice(None), Update(self.single(w, h), gate))]
             else:
-                self.double(w, streams, [last_gate for _, last_gate in pending])
-                pending = [(rows, own[5]) for _, rows, own in streams]
+                pending = self.double(w, streams, [update for _, update in pending])
 
-        h = self.norm(slice(len(text), len(text) + len(latent)), pending[-1][1], last_shift, last_scale)
+        (rows, update), image = pending[-1], slice(len(text), len(text) + len(latent))
+        if update is not None:
+            skipped = len(text) - (rows.start or 0)
+            update = Update(update.value[skipped : skipped + len(latent)], update.gate)
+        h = self.norm(image, ops.empty(len(latent), self.model.width), update, last_shift, last_scale)
         return ops.linear(h, stem["out"], ops.empty(*latent.shape, dtype=F32))
 
-    def norm(self, rows: slice, gate: Tensor | None, shift: Tensor, scale: Tensor) -> Tensor:
-        update = None if gate is None else Update(self.y[rows], gate)
-        x, h = self.x[rows], self.h[rows]
-        return self.ops.norm(x, h, self.model.eps, center=True, scale=scale, shift=shift, update=update)
+    def norm(self, rows: slice, out: Operand, update: Update | None, shift: Tensor, scale: Tensor) -> Operand:
+        return self.ops.norm(self.x[rows], out, self.model.eps, center=True, scale=scale, shift=shift, update=update)
 
-    def rotate(self, rows: slice, w: Layer, prefix: str = "") -> None:
-        q_norm, k_norm, model = w[f"{prefix}q_norm"].data, w[f"{prefix}k_norm"].data, self.model
-        self.ops.head_norm_rope(self.qk[rows], model.heads, q_norm, k_norm, self.rope[rows], model.eps, halves=False)
+    def rotate(self, qkv: Tensor, rows: slice, w: Layer, prefix: str = "") -> None:
+        model, q_norm, k_norm = self.model, w[f"{prefix}q_norm"].data, w[f"{prefix}k_norm"].data
+        qk = qkv[rows, : 2 * model.width]
+        self.ops.head_norm_rope(qk, model.heads, q_norm, k_norm, self.rope[rows], model.eps, halves=False)
 
-    def double(self, w: Layer, streams: list[tuple[str, slice, list[Tensor]]], gates: list[Tensor | None]) -> None:
-        ops = self.ops
-        for (name, rows, (shift, scale, *_)), gate in zip(streams, gates, strict=True):
-            ops.linear(self.norm(rows, gate, shift, scale), w[f"{name}.qkv"], self.qkv[rows])
-            self.rotate(rows, w, f"{name}.")
-        ops.attention(self.q, self.k, self.v, self.attended, self.model.heads)
-        for name, rows, (_, _, gate, shift, scale, _) in streams:
-            ops.linear(self.attended[rows], w[f"{name}.attention_out"], self.y[rows])
-            ops.linear(self.norm(rows, gate, shift, scale), w[f"{name}.mlp_in"], self.gate_up[rows])
-            ops.swiglu(self.gate[rows], self.up[rows], self.gated[rows])
-            ops.linear(self.gated[rows], w[f"{name}.mlp_out"], self.y[rows])
+    def double(
+        self, w: Layer, streams: list[Stream], updates: list[Update | None]
+    ) -> list[tuple[slice, Update | None]]:
+        ops, d, mlp = self.ops, self.model.width, self.model.mlp
+        qkv = ops.empty(len(self.x), 3 * d)
+        for (name, rows, (shift, scale, *_)), update in zip(streams, updates, strict=True):
+            h = ops.operand(len(qkv[rows]), d, w[f"{name}.qkv"])
+            ops.linear(self.norm(rows, h, update, shift, scale), w[f"{name}.qkv"], qkv[rows])
+            self.rotate(qkv, rows, w, f"{name}.")
+        q, k, v = columns(qkv, [d] * 3)
+        attended = ops.attention(q, k, v, self.model.heads)
+        pending: list[tuple[slice, Update | None]] = []
+        for name, rows, (_, _, attention_gate, shift, scale, mlp_gate) in streams:
+            y, first, second = (
+                ops.linear(attended[rows], w[f"{name}.attention_out"]),
+                w[f"{name}.mlp_in"],
+                w[f"{name}.mlp_out"],
+            )
+            h = self.norm(rows, ops.operand(len(y), d, first), Update(y, attention_gate), shift, scale)
+            gate, up = columns(ops.linear(h, first), [mlp] * 2)
+            y = ops.linear(ops.swiglu(gate, up, ops.operand(len(y), mlp, second)), second)
+            pending.append((rows, Update(y, mlp_gate)))
+        return pending
 
-    def single(self, w: Layer) -> None:
-        ops = self.ops
-        ops.linear(self.h, w["in"], self.wide)
-        self.rotate(slice(None), w)
-        ops.attention(self.q, self.k, self.v, self.attended, self.model.heads)
-        ops.swiglu(self.gate, self.up, self.gated)
-        ops.linear(self.mixed, w["out"], self.y)
+    def single(self, w: Layer, h: Operand) -> Tensor:
+        ops, d, mlp = self.ops, self.model.width, self.model.mlp
+        wide = ops.linear(h, w["in"])
+        q, k, v, gate, up = columns(wide, [d, d, d, mlp, mlp])
+        self.rotate(wide, slice(None), w)
+        attended = ops.attention(q, k, v, self.model.heads)
+        return ops.linear(ops.swiglu(gate, up, ops.operand(len(h), d + mlp, w["out"]), attended), w["out"])
 
 
 load = Klein

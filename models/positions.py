@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 
@@ -17,7 +18,8 @@ def axis_table(positions: Sequence[float], size: int, theta: float, period: floa
     return torch.stack([angles.cos(), angles.sin()], dim=2).flatten(1).float()
 
 
-def grid_table(axes: Sequence[Sequence[float]], sizes: Sequence[int], theta: float, wrap: Wrap = FLAT) -> Tensor:
+@lru_cache(maxsize=8)
+def grid_table(axes: tuple[Sequence[float], ...], sizes: tuple[int, ...], theta: float, wrap: Wrap = FLAT) -> Tensor:
     """A row for every combination of the axes' positions, the last axis fastest. Axes 1 and 2 are y and x."""
     counts = [len(axis) for axis in axes]
     periods = {1: counts[1] if wrap.y else None, 2: counts[2] if wrap.x else None}

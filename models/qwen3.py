@@ -48,8 +48,8 @@ class Qwen3:
         rope = ops.upload(axis_table(range(tokens), self.head_size, self.theta), F32)
         out = ops.empty(tokens, len(self.taps) * self.width)
         taps = dict(zip(self.taps, columns(out, [self.width] * len(self.taps)), strict=True))
-        h, y, qkv, attended, wide, gated = (
-            ops.empty(tokens, n) for n in (self.width, self.width, sum(self.qkv), self.qkv[0], 2 * self.mlp, self.mlp)
+        h, y, qkv, wide, gated = (
+            ops.empty(tokens, n) for n in (self.width, self.width, sum(self.qkv), 2 * self.mlp, self.mlp)
         )
         q, k, v = columns(qkv, self.qkv)
         qk, k, v = qkv[:, : sum(self.qkv[:2])], k[:real], v[:real]
@@ -60,7 +60,7 @@ class Qwen3:
             ops.norm(x, h, self.eps, center=False, weight=w["attention_norm"].data, update=update)
             ops.linear(h, w["qkv"], qkv)
             ops.head_norm_rope(qk, self.heads, w["q_norm"].data, w["k_norm"].data, rope, self.eps, halves=True)
-            ops.attention(q, k, v, attended, self.heads, causal=True)
+            attended = ops.attention(q, k, v, self.heads, causal=True)
             update = Update(ops.linear(attended, w["attention_out"], y))
             ops.norm(x, h, self.eps, center=False, weight=w["mlp_norm"].data, update=update)
             ops.linear(h, w["mlp_in"], wide)

@@ -73,7 +73,7 @@ class Strips:
 
 def _tiled_stage(ops: Ops, layer: Layer, source: Strips, wrap: Wrap, groups: int, elements: int) -> Strips:
     height, result = source.height, Strips(ops)
-    widest = max(source.channels * (4 if "up" in layer else 1), *(weight.rows for weight in layer.values()))
+    widest = max(source.channels, *(weight.rows for weight in layer.values()))
     rows = max(2 * MARGIN, elements // (source.width * widest) // 2 * 2)  # even, for downsampling
     if "qkv" in layer or rows >= height:
         x = source.rows(0, height)

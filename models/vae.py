@@ -2,9 +2,10 @@
 
 from collections.abc import Generator
 
+import torch
 import torch.nn.functional as F
 
-from iris_cli.kernels.contract import Ops, Tensor, Wrap, columns
+from iris_cli.kernels.contract import Ops, Tensor, Weight, Wrap, columns
 from iris_cli.models.checkpoint import Checkpoint, Layer, Table, Weights
 
 EPS = 1e-6
@@ -20,7 +21,7 @@ def stage(ops: Ops, w: Layer, x: Tensor, wrap: Wrap) -> Stage:
     if "in" in w:
         x = ops.conv2d(x, w["in"], wrap=wrap)
     if "up" in w:
-        x = ops.conv2d(ops.upsample(x), w["up"], wrap=wrap)
+        x = ops.upsample(ops.conv2d(x, Weight(w["up"].parts), wrap=wrap), w["up"].bias)
     if "down" in w:
         x = ops.conv2d(x, w["down"], stride=2, pad=(0, 1), wrap=wrap)
     if "conv1" in w:
@@ -31,8 +32,9 @@ def stage(ops: Ops, w: Layer, x: Tensor, wrap: Wrap) -> Stage:
         x = ops.conv2d(h, w["conv2"], wrap=wrap, residual=x)
     if "qkv" in w:
         h = ops.group_norm(x, (yield x), w["norm"], EPS, silu=False).flatten(0, 1)
-        q, k, v = columns(ops.linear(h, w["qkv"]), [h.shape[1]] * 3)
-        y = ops.linear(ops.attention(q, k, v, h, heads=1), w["attention_out"])
+        h = ops.linear(h, w["qkv"])
+        q, k, v = columns(h, [x.shape[2]] * 3)
+        y = ops.linear(ops.attention(q, k, v, heads=1), w["attention_out"])
         ops.add(y, x.flatten(0, 1))
         x = y.view(*x.shape)
     if "out" in w:
@@ -51,6 +53,20 @@ def run_stage(ops: Ops, w: Layer, x: Tensor, wrap: Wrap, groups: int) -> Tensor:
     except StopIteration as done:
         out: Tensor = done.value
         return out
+
+
+def fold_upsampling(weight: Weight) -> Weight:
+    """Nearest upsampling and then a 3x3 convolution, as four 2x2 convolutions of the small picture: 4/9 of the work.
+
+    An even output row sees the row above once and its own twice; an odd one its own twice and the row below once.
+    """
+
+    def phases(kernel: Tensor, axis: int) -> list[Tensor]:
+        first, middle, last = kernel.unbind(axis)
+        return [torch.stack([first, middle + last], axis), torch.stack([first + middle, last], axis)]
+
+    kernels = [kernel for rows in phases(weight.data.float(), 2) for kernel in phases(rows, 3)]
+    return Weight((torch.cat(kernels),), weight.bias)
 
 
 class Vae:
@@ -135,6 +151,7 @@ class Vae:
         for level, width in enumerate(reversed(widths)):
             # Upsampling joins the next resnet's stage, so a tiled run never stores the largest tensor of all.
             up = self._conv("up", f"decoder.up_blocks.{level - 1}.upsamplers.0.conv", d, d) if level else {}
+            up = {name: fold_upsampling(weight) for name, weight in up.items()}
             for i in range(self.depth + 1):
                 stages.append(up | self._resnet(f"decoder.up_blocks.{level}.resnets.{i}.", d, width))
                 d, up = width, {}

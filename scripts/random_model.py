@@ -51,8 +51,10 @@ CHAT_TEMPLATE = (
 WORDS = "user assistant \n\n a photo of the red green blue cat dog house on in with number"
 
 
-def make_tokenizer(texts: Iterable[str] = (WORDS,), size: int = 400) -> Any:
-    """Qwen's tokenizer with a small vocabulary of its own."""
+def make_tokenizer(texts: Iterable[str] = (WORDS,), size: int = 400, source: Path | None = None) -> Any:
+    """Qwen's tokenizer, from a folder or with a small vocabulary of its own."""
+    if source:
+        return Qwen2Tokenizer.from_pretrained(source, chat_template=CHAT_TEMPLATE)
     tokenizer = Qwen2Tokenizer().train_new_from_iterator(texts, size, show_progress=False)
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
     tokenizer.add_tokens(["<think>", "</think>"])
@@ -95,11 +97,11 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(torch.float32)
 
 
-def random_pipeline(sizes: Sizes, distilled: bool = True, device: str = "cpu", seed: int = 0) -> Any:
+def random_pipeline(sizes: Sizes, distilled: bool = True, device: str = "cpu", tokenizer: Path | None = None) -> Any:
     """In bf16, as the published weights are."""
-    torch.manual_seed(seed)
+    torch.manual_seed(0)
     with torch.device(device), default_dtype(torch.bfloat16):
-        pipeline = build(sizes, make_tokenizer(), distilled)
+        pipeline = build(sizes, make_tokenizer(source=tokenizer), distilled)
     pipeline.scheduler = FlowMatchEulerDiscreteScheduler.from_config(pipeline.scheduler.config)  # back on the host
     for network in (pipeline.text_encoder, pipeline.transformer, pipeline.vae):
         enliven(network)
@@ -111,9 +113,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--small", action="store_true", help="the tests' widths, not klein 4B's")
+    parser.add_argument("--tokenizer", type=Path, help="a folder with Qwen3's tokenizer.json; else a small one is made")
     options = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    random_pipeline(SMALL if options.small else KLEIN_4B, device=device).save_pretrained(options.folder)
+    random_pipeline(SMALL if options.small else KLEIN_4B, device=device, tokenizer=options.tokenizer).save_pretrained(
+        options.folder
+    )
 
 
 if __name__ == "__main__":

@@ -13,14 +13,9 @@ ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "checkpoints"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the published configs are not beside this checkout")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+needs_vnni = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_vnni"), reason="no int8 products")
 BACKENDS = ["torch", "cpu", pytest.param("cuda", marks=needs_gpu)]
 IRIS = [sys.executable, "-m", "iris_cli"]
-
-
-def psnr(a, b):
-    a, b = np.asarray(a, float), np.asarray(b, float)
-    assert a.shape == b.shape
-    return 10 * np.log10(255**2 / max(np.mean((a - b) ** 2), 1e-10))
 
 
 def relative_error(got, want):

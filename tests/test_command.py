@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import IRIS, environment, pixels, psnr
+from helpers import IRIS, environment, pixels
+from measure import psnr
 from PIL import Image
 
 import iris_cli

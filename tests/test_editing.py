@@ -4,9 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import photo, pixels, psnr
+from helpers import photo, pixels
 from hypothesis import given
 from hypothesis import strategies as st
+from measure import psnr
 from PIL import Image, ImageCms
 
 from iris_cli import IrisError, Request, framing

@@ -6,7 +6,8 @@ import shutil
 import pytest
 import torch
 from diffusers import AutoencoderKLFlux2, FlowMatchEulerDiscreteScheduler, Flux2KleinPipeline, Flux2Transformer2DModel
-from helpers import BACKENDS, SHARED, edit_json, needs_shared, photo, pixels, psnr, relative_error
+from helpers import BACKENDS, SHARED, edit_json, needs_shared, photo, pixels, relative_error
+from measure import psnr
 from random_model import SMALL, enliven, random_pipeline
 from transformers import AutoTokenizer, Qwen3Config, Qwen3ForCausalLM
 

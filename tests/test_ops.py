@@ -1,9 +1,11 @@
 import pytest
 import torch
-from helpers import BACKENDS, needs_gpu
+from helpers import BACKENDS, needs_gpu, needs_vnni
 
+from iris_cli.kernels import quantize
 from iris_cli.kernels.backends import DTYPES, open_backend
-from iris_cli.kernels.cases import CASES, FULL_SIZE
+from iris_cli.kernels.cases import CASES, FULL_SIZE, QUANTIZED
+from iris_cli.kernels.contract import Weight
 from iris_cli.kernels.reference import TorchOps
 
 
@@ -23,9 +25,32 @@ def test_case(ops, case):
 
 
 @needs_gpu
-@pytest.mark.parametrize("case", FULL_SIZE, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [case for case, *_ in FULL_SIZE], ids=lambda case: case.name)
 def test_full_size_case(case):
     assert case.failure(open_backend("cuda", None, "bf16", print)) is None
+
+
+@pytest.mark.parametrize(
+    ("backend", "precision", "kind"),
+    [
+        ("torch", "bf16", "fp8"),
+        ("torch", "f32", "int8"),
+        *(pytest.param("cpu", precision, "int8", marks=needs_vnni) for precision in DTYPES),
+        pytest.param("cuda", "bf16", "fp8", marks=needs_gpu),
+    ],
+)
+def test_quantized_cases(backend, precision, kind):
+    ops = open_backend(backend, None, precision, print, kind)
+    assert {case.name: failure for case in QUANTIZED if (failure := case.failure(ops))} == {}
+    with ops.active():
+        x, weight = ops.upload(torch.ones(16, 32)), ops.place(Weight((torch.ones(16, 32),)), lossy=True)
+        x[3, 7] = torch.nan
+        assert ops.linear(x, weight).isnan().any(1).nonzero().tolist() == [[3]]
+
+
+def test_int8_needs_its_rotation(monkeypatch):
+    monkeypatch.setattr(quantize, "rotation_size", lambda _: 1)
+    assert "relative error" in QUANTIZED[0].failure(open_backend("torch", "cpu", "f32", print, "int8"))
 
 
 def test_nan_survives_every_rounding(ops):

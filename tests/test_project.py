@@ -10,7 +10,14 @@ import pytest
 from helpers import ROOT
 
 OWN = {"iris_cli.errors", "iris_cli.cache"}
-ORDER = ["iris_cli.cli", "iris_cli.commands", "iris_cli.run", "iris_cli.pipeline", "iris_cli.placement"]
+ORDER = [
+    "iris_cli.cli",
+    "iris_cli.commands",
+    "iris_cli.run",
+    "iris_cli.runner",
+    "iris_cli.pipeline",
+    "iris_cli.placement",
+]
 
 
 def imports(path):

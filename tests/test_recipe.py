@@ -6,9 +6,11 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import SHARED, needs_shared, psnr
+from helpers import SHARED, needs_shared
+from measure import psnr
 
 from iris_cli import Request
+from iris_cli.kernels.backends import open_backend
 from iris_cli.kernels.contract import Wrap
 from iris_cli.models import klein, noise, schedules
 from iris_cli.models.positions import axis_table, grid_table
@@ -26,10 +28,15 @@ def test_the_published_tokens():
     assert (len(cut.ids), cut.count, cut.dropped) == (512, 523, " three four")
 
 
+def drawn(seed, channels, height, width):
+    ops = open_backend("auto", None, "f32", print)
+    return noise.draw(ops, "iris", seed, height, width, channels).cpu().permute(2, 0, 1)
+
+
 @needs_shared
 def test_iris_c_noise():
     for row in json.loads((SHARED / "noise.json").read_bytes()):
-        values = noise.draw("iris", row["seed"], *row["shape"]).flatten()
+        values = drawn(row["seed"], *row["shape"]).flatten()
         assert [*values[:4], *values[-4:]] == pytest.approx(row["first"] + row["last"], abs=1e-5)
 
 
@@ -55,9 +62,9 @@ def one_at_a_time(seed, count):
 def test_jumping_equals_stepping():
     grid = one_at_a_time(2**63 - 1, 2 * 112 * 112).reshape(2, 112, 112)
     picked = grid[:, np.arange(5) * 112 // 5][:, :, np.arange(37) * 112 // 37]
-    np.testing.assert_allclose(noise.draw("iris", 2**63 - 1, 2, 5, 37), picked, atol=1e-5)
+    np.testing.assert_allclose(drawn(2**63 - 1, 2, 5, 37), picked, atol=1e-5)
     direct = grid.ravel()[: 3 * 4 * 113].reshape(3, 4, 113)
-    np.testing.assert_allclose(noise.draw("iris", 2**63 - 1, 3, 4, 113), direct, atol=1e-5)
+    np.testing.assert_allclose(drawn(2**63 - 1, 3, 4, 113), direct, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -95,8 +102,8 @@ def test_each_schedule_reaches_the_sampler(exact):
 def test_wrapped_positions_are_periodic_on_their_own_axis_only():
     table = axis_table(range(40), 32, 2000, period=20)
     torch.testing.assert_close(table[:20], table[20:])
-    axes = [[10], range(20), range(12), [0]]
-    flat, wrapped = (grid_table(axes, [32] * 4, 2000, wrap).view(20, 12, 4, 32) for wrap in (Wrap(), Wrap(y=True)))
+    axes = ((10,), range(20), range(12), (0,))
+    flat, wrapped = (grid_table(axes, (32,) * 4, 2000, wrap).view(20, 12, 4, 32) for wrap in (Wrap(), Wrap(y=True)))
     torch.testing.assert_close(wrapped[:, 0, 1], table[:20])
     assert not torch.allclose(wrapped[:, :, 1], flat[:, :, 1])
     assert torch.equal(wrapped[:, :, [0, 2, 3]], flat[:, :, [0, 2, 3]])

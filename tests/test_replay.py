@@ -18,7 +18,7 @@ from test_checkpoints import JSON, KEY, TRANSFORMER, rewrite
 from iris_cli import IrisError, Request, hub, image_formats, metadata, replay
 
 PROMPT = 'un "café" 猫\nSteps: 9, it\'s $HOME \\ \x1b[0m'
-ORIGIN = metadata.Origin("klein-4b", "0123456789abcdef", "cpu", "cpu", "f32")
+ORIGIN = metadata.Origin("klein-4b", "0123456789abcdef", "cpu", "cpu", "f32", None)
 
 
 def record(**settings):

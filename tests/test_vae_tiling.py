@@ -1,6 +1,7 @@
 import pytest
 import torch
-from helpers import BACKENDS, photo, psnr, relative_error
+from helpers import BACKENDS, photo, relative_error
+from measure import psnr
 from test_klein import placed
 
 from iris_cli import Request

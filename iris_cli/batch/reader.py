@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import shutil
 import sys
 import tempfile
@@ -109,7 +110,7 @@ def open_batch(name: str) -> Iterator[BatchFile]:
 
 
 def _skipped(line: str) -> bool:
-    return line.strip() in ("", "#") or line.lstrip().startswith("# ")
+    return bool(re.fullmatch(r"#?|# .*|```\w*", line.strip(), re.DOTALL))  # blank, a comment, or a Markdown fence
 
 
 def _find_header(lines: list[str]) -> Header | None:

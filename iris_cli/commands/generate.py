@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from iris_cli.options import Options
-from iris_cli.request import BACKENDS, DTYPES, RNGS
+from iris_cli.request import BACKENDS, DTYPES, QUANTIZATIONS, RNGS
 
 
 def option(*names: str, about: str, **options: Any) -> Callable[[Any], Any]:
@@ -64,6 +64,9 @@ def choice(*names: str, among: tuple[str, ...], about: str) -> Callable[[Any], A
 @choice("--backend", among=BACKENDS, about="torch is the plain reference. [auto]")
 @option("--device", metavar="DEVICE", about="As torch spells it: cpu, cuda, cuda:1. [the best one]")
 @choice("--dtype", among=DTYPES, about="The precision of matrix inputs. [auto]")
+@choice(
+    "--quantize", among=QUANTIZATIONS, about="Faster and smaller, at some cost in quality: fp8 on GPUs, int8 on CPUs."
+)
 @click.option("-m/-M", "--mmap/--no-mmap", default=True, help="Map the weights, or read them up front. [map]")
 @option("-e", "--embeddings", metavar="FILE", about="Raw f32 text embeddings, in place of a prompt.")
 @switch("--no-license-info", about="Don't mention a non-commercial licence.")

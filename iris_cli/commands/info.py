@@ -22,7 +22,9 @@ def info(image: str, as_json: bool) -> None:
         return
     settings, blank = metadata.map_files(record["settings"], lambda entry, _: entry["name"]), Request()
     shown = {name: value for name, value in settings.items() if value not in ([], getattr(blank, name))}
-    shown |= {name: record[name] for name in ("model", "backend", "device", "dtype", "iris")}
+    shown |= {
+        name: record[name] for name in ("model", "backend", "device", "dtype", "quantize", "iris") if record[name]
+    }
     for name, value in shown.items():
         print(f"{name.replace('_', ' '):<16}{printable(', '.join(value) if name == 'inputs' else str(value))}")
     print(f"\n{replay.command(record)}")

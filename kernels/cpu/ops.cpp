@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <cstring>
+#include <numeric>
 #include <vector>
 
 #define SIMD _Pragma("omp simd")
@@ -101,7 +101,7 @@ void combine(View out, View base, View value, View gate, View bias, float alpha,
   });
 }
 
-void norm(View out, View x, View value, View gate, View weight, View scale, View shift, float eps, bool center,
+void norm(View out, View, View x, View value, View gate, View weight, View scale, View shift, float eps, bool center,
           Stream) {
   const int64_t n = out.cols;
   over_rows(out, [=](int64_t begin, int64_t end) {
@@ -222,13 +222,44 @@ void group_norm(View out, View x, View stats, View weight, View bias, float eps,
   });
 }
 
-void upsample(View out, View x, int width, Stream) {
-  const int64_t item = x.type == Type::F32 ? 4 : 2;
-  over_rows(x, [=](int64_t begin, int64_t end) {
+void upsample(View out, View phases, View bias, int width, Stream) {
+  const int64_t n = out.cols;
+  View parts = phases;  // one row for each of a pixel's four parts
+  parts.cols = parts.stride = n;
+  over_rows(out, [=](int64_t begin, int64_t end) {
+    Reader values(parts, n), biases(bias, n);
+    Row y(n);
     for (int64_t pixel = begin; pixel < end; ++pixel) {
-      const int64_t corner = 4 * pixel - 2 * (pixel % width);
-      for (int64_t target : {corner, corner + 1, corner + 2 * width, corner + 2 * width + 1})
-        std::memcpy(row_of<char>(out, target * item), row_of<char>(x, pixel * item), x.cols * item);
+      const int64_t row = pixel / (2 * width), col = pixel % (2 * width);
+      const float *v = values[4 * ((row + 1) / 2 * (width + 1) + (col + 1) / 2) + row % 2 * 2 + col % 2], *b = biases[0];
+      SIMD for (int64_t i = 0; i < n; ++i) y[i] = v[i] + b[i];
+      write(out, pixel, y);
+    }
+  });
+}
+
+void quantize(View out, View scales, View x, View, View, Stream) {
+  const int64_t n = x.cols, run = std::gcd<int64_t>(n, 256), half = run / 2;
+  over_rows(out, [=](int64_t begin, int64_t end) {
+    Reader rows(x, n);
+    Row y(n), next(n);
+    for (int64_t row = begin; row < end; ++row) {
+      std::copy_n(rows[row], n, y.data());
+      // Every pass of the Hadamard transform pairs neighbours and writes halves, so all of them vectorise alike.
+      for (int64_t done = 1; done < run; done *= 2, y.swap(next)) {
+        for (int64_t start = 0; start < n; start += run) {
+          const float* in = y.data() + start;
+          float* to = next.data() + start;
+          SIMD for (int64_t i = 0; i < half; ++i) to[i] = in[2 * i] + in[2 * i + 1], to[half + i] = in[2 * i] - in[2 * i + 1];
+        }
+      }
+      // Magnitudes order as their bits do, and that way a NaN wins and reaches the scale.
+      int32_t peak = std::bit_cast<int32_t>(1e-20f);
+      for (int64_t i = 0; i < n; ++i) peak = std::max(peak, std::bit_cast<int32_t>(y[i]) & 0x7fffffff);
+      const float factor = 127 / std::bit_cast<float>(peak), *v = y.data();
+      *row_of<float>(scales, row) = 1 / (factor * std::sqrt(float(run)));
+      uint8_t* bytes = row_of<uint8_t>(out, row);
+      SIMD for (int64_t i = 0; i < n; ++i) bytes[i] = int32_t(v[i] * factor + 128.5f);
     }
   });
 }

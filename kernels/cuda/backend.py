@@ -11,7 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from iris_cli.errors import IrisError, first_line
-from iris_cli.kernels.contract import F32, Tensor
+from iris_cli.kernels.contract import F32, Operand, Scaled, Tensor, Weight
 from iris_cli.kernels.native import build
 from iris_cli.kernels.native.backend import NativeOps
 
@@ -40,15 +40,20 @@ def extension(arch: int) -> build.Extension:
 class CudaOps(NativeOps):
     name = "cuda"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, notify: Callable[[str], None]) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, quantize: str | None, notify: Callable[[str], None]
+    ) -> None:
         if not torch.version.cuda:
             raise IrisError("this torch is not built for CUDA; pass --backend torch")
         properties = torch.cuda.get_device_properties(device)
         self.arch = 10 * properties.major + properties.minor
         if self.arch < 75:
             raise IrisError(f"our kernels need sm_75 or later and this GPU is sm_{self.arch}; pass --backend torch")
+        if quantize and (quantize != "fp8" or self.arch < 89 or dtype != torch.bfloat16):
+            remedy = "pass --quantize fp8 with bf16" if self.arch >= 89 else "leave out --quantize on this one"
+            raise IrisError(f"GPUs quantise only to FP8, from bf16, on sm_89 (RTX 40) and later; {remedy}")
         self.shares = 4 * properties.multi_processor_count
-        super().__init__(device, dtype, build.load(extension(self.arch), notify))
+        super().__init__(device, dtype, quantize, build.load(extension(self.arch), notify))
         try:
             with self.active():
                 probe = self.empty(1, 8)
@@ -57,7 +62,40 @@ class CudaOps(NativeOps):
             raise IrisError(f"our kernels don't start ({first_line(error)}); update the NVIDIA driver") from error
 
     def _stream(self) -> int:
-        return int(torch.cuda.current_stream(self.device).cuda_stream)
+        return torch._C._cuda_getCurrentRawStream(self.device.index)  # the public call costs more than a launch
+
+    def operand(self, rows: int, cols: int, weight: Weight) -> Operand:
+        return self.empty(rows, cols) if weight.scales is None else self._scaled(rows, cols)
+
+    def _quantize_weight(self, matrix: Tensor) -> Scaled:
+        if any(size % 16 for size in matrix.shape):
+            raise IrisError("FP8 products need widths that are multiples of 16; leave out --quantize")
+        return self._quantized(matrix)
+
+    def _scaled_product(self, x: Operand, weight: Scaled, out: Tensor) -> None:
+        x = x if isinstance(x, Scaled) else self._quantized(x)
+        a, b = (side.data.view(torch.float8_e4m3fn) for side in (x, weight))
+        scales = x.scales.clone() if x.scales.data_ptr() % 16 else x.scales
+        target = out if out.is_contiguous() and out.dtype == self.dtype else self.empty(*out.shape)
+        try:
+            torch._scaled_mm(a, b.T, scales, weight.scales.T, out_dtype=self.dtype, use_fast_accum=True, out=target)
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise IrisError(f"FP8 products fail here ({first_line(error)}); leave out --quantize") from error
+        if target is not out:
+            self.copy(target, out)
+
+    def swiglu(self, gate: Tensor, up: Tensor | None, out: Operand, lead: Tensor | None = None) -> Operand:
+        if not isinstance(out, Scaled):
+            return super().swiglu(gate, up, out, lead)
+        self.library.quantize(out.data, out.scales, lead, gate, up, self._stream())
+        return out
+
+    def normals(self, seed: int, drawn: tuple[int, int, int], height: int, width: int) -> Tensor:
+        out = self.empty(height, width, drawn[0], dtype=F32)
+        self.library.normals(out.flatten(0, 1), seed, *drawn[1:], width, self._stream())
+        return out
 
     def _widens(self) -> bool:
         return self.arch >= 80 or self.dtype == torch.float16
@@ -68,16 +106,16 @@ class CudaOps(NativeOps):
         else:
             torch.mm(x, matrix.T, out_dtype=F32, out=out)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, heads: int, *, causal: bool = False) -> Tensor:
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, *, causal: bool = False) -> Tensor:
         if heads == 1 and q.shape[1] > 256 and not causal and self._widens():
-            return self._wide_attention(q, k, v, out)
+            return self._wide_attention(q, k, v)
         # cuDNN is the fastest from Hopper on, but it compiles a plan for each shape, and each prompt is a new shape.
         order = CUDNN_FIRST if self.arch >= 90 and not causal else CUDNN_FIRST[1:]
         with sdpa_kernel(order, set_priority=True):
-            return super().attention(q, k, v, out, heads, causal=causal)
+            return super().attention(q, k, v, heads, causal=causal)
 
-    def _wide_attention(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Tensor:
-        rows = min(len(q), max(1, SCORES // len(k)))
+    def _wide_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out, rows = self.empty(*q.shape), min(len(q), max(1, SCORES // len(k)))
         scores, weights = self.empty(rows, len(k), dtype=F32), self.empty(rows, len(k))
         for queries, target in zip(q.split(rows), out.split(rows), strict=True):
             count = len(queries)

@@ -114,7 +114,7 @@ inline int row_threads(View v, int pack) {
 template <class F>
 void with_type(Type type, F f) {
   if (type == Type::F32) f(float{});
-  if (type == Type::BF16) f(__nv_bfloat16{});
+  if (type == Type::BF16 || type == Type::Byte) f(__nv_bfloat16{});  // FP8 is made from bf16
   if (type == Type::F16) f(__half{});
 }
 

@@ -24,14 +24,14 @@ __global__ void swiglu_kernel(View out, View gate, View up) {
 }
 
 template <class T, int N>
-__global__ void upsample_kernel(View out, View x, int width) {
+__global__ void upsample_kernel(View out, View phases, View bias, int width) {
   const int64_t pixel = tile_row();
   const int col = tile_col(N);
-  if (pixel >= x.rows || col >= x.cols) return;
-  const auto v = load<T, N>(x, pixel, col);
-  const int64_t corner = 4 * pixel - 2 * (unsigned(pixel) % width);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) at<T, N>(out, corner + i / 2 * 2 * width + i % 2, col) = v;
+  if (pixel >= out.rows || col >= out.cols) return;
+  const unsigned y = unsigned(pixel) / (2 * width), x = unsigned(pixel) % (2 * width);
+  const auto v = load<T, N>(phases, (y + 1) / 2 * (width + 1) + (x + 1) / 2, (y % 2 * 2 + x % 2) * out.cols + col);
+  const auto b = load_or<float, N>(bias, 0, col, 0);
+  store<T, N>(out, pixel, col, [&](int i) { return v[i] + b[i]; });
 }
 
 void combine(View out, View base, View value, View gate, View bias, float alpha, Stream stream) {
@@ -52,10 +52,10 @@ void swiglu(View out, View gate, View up, Stream stream) {
   });
 }
 
-void upsample(View out, View x, int width, Stream stream) {
-  dispatch({out, x}, stream, [&](auto t, auto n, cudaStream_t s) {
-    const Tiles tiles(x, n);
-    upsample_kernel<decltype(t), decltype(n)::value><<<tiles.grid, tiles.block, 0, s>>>(out, x, width);
+void upsample(View out, View phases, View bias, int width, Stream stream) {
+  dispatch({out, phases, bias}, stream, [&](auto t, auto n, cudaStream_t s) {
+    const Tiles tiles(out, n);
+    upsample_kernel<decltype(t), decltype(n)::value><<<tiles.grid, tiles.block, 0, s>>>(out, phases, bias, width);
   });
 }
 

@@ -1,14 +1,60 @@
-// Kernels that reduce along a row: the modulated norms, head norm with rotation, and softmax.
+// Kernels that reduce along a row: the modulated norms, head norm with rotation, softmax and FP8 scaling.
+#include <cuda_fp8.h>
+
 #include "common.cuh"
 
 namespace iris {
 
+// Writes this block's row as FP8 and its scale. `peak` is the thread's largest magnitude, and pack(p) gives pack p.
+template <int N, class F>
+__device__ void store_fp8(const View& out, const View& scales, float peak, float (&partial)[kLanes], F pack) {
+  const float scale = fmaxf(reduce_block(peak, partial, Max{}), 1e-20f) / 448, factor = 1 / scale;
+  if (threadIdx.x == 0) at<float, 1>(scales, blockIdx.x, 0).item[0] = scale;
+  for (int p = threadIdx.x; p < out.cols / N; p += blockDim.x) {
+    const auto v = pack(p);
+    if constexpr (N == 1) {
+      at<uint8_t, 1>(out, blockIdx.x, p).item[0] = __nv_cvt_float_to_fp8(v[0] * factor, __NV_SATFINITE, __NV_E4M3);
+    } else {
+      Pack<uint16_t, N / 2> bytes;
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) {
+        const float2 pair = make_float2(v[2 * i] * factor, v[2 * i + 1] * factor);
+        bytes.item[i] = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
+      }
+      *reinterpret_cast<Pack<uint16_t, N / 2>*>(&at<uint8_t, N>(out, blockIdx.x, p * N)) = bytes;
+    }
+  }
+}
+
+template <int N>
+__global__ void quantize_kernel(View out, View scales, View lead, View gate, View up) {
+  using T = __nv_bfloat16;
+  extern __shared__ float4 row_storage[];
+  __shared__ float partial[kLanes];
+  const auto parked = reinterpret_cast<Pack<T, N>*>(row_storage);
+  float peak = 0;
+#pragma unroll 2
+  for (int p = threadIdx.x; p < out.cols / N; p += blockDim.x) {
+    const int col = p * N - int(lead.cols);
+    auto v = col < 0 ? load<T, N>(lead, blockIdx.x, p * N) : load<T, N>(gate, blockIdx.x, col);
+    if (col >= 0) {
+      const auto u = load_or<T, N>(up, blockIdx.x, col, 1);
+#pragma unroll
+      for (int i = 0; i < N; ++i) v.item[i] = T(silu(v[i]) * u[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) peak = fmaxf(peak, fabsf(v[i]));
+    parked[p] = v;
+  }
+  store_fp8<N>(out, scales, peak, partial, [&](int p) { return parked[p]; });
+}
+
 // A block takes one row. Each thread parks its own elements in shared memory, so x is read once.
 template <class T, int N>
-__global__ void norm_kernel(View out, View x, View value, View gate, View weight, View scale, View shift, float eps,
-                            bool center) {
+__global__ void norm_kernel(View out, View scales, View x, View value, View gate, View weight, View scale, View shift,
+                            float eps, bool center) {
   extern __shared__ float parked[];
-  __shared__ float partial[2][kLanes];
+  __shared__ float partial[3][kLanes];
   const int64_t row = blockIdx.x;
   const int cols = out.cols, packs = cols / N;
 
@@ -37,12 +83,25 @@ __global__ void norm_kernel(View out, View x, View value, View gate, View weight
   }
   const float factor = rsqrtf(reduce_block(squares, partial[1], Sum{}) / cols + eps);
 
+  float peak = 0;
   for (int p = threadIdx.x; p < packs; p += blockDim.x) {
     const auto w = load_or<float, N>(weight, row, p * N, 1);
     const auto a = load_or<float, N>(scale, row, p * N, 0), b = load_or<float, N>(shift, row, p * N, 0);
-    store<T, N>(out, row, p * N,
-                [&](int i) { return (parked[i * packs + p] - mean) * factor * w[i] * (1 + a[i]) + b[i]; });
+    const auto result = [&](int i) { return (parked[i * packs + p] - mean) * factor * w[i] * (1 + a[i]) + b[i]; };
+    if (scales.data) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) peak = fmaxf(peak, fabsf(parked[i * packs + p] = result(i)));
+    } else {
+      store<T, N>(out, row, p * N, result);
+    }
   }
+  if (!scales.data) return;
+  store_fp8<N>(out, scales, peak, partial[2], [&](int p) {
+    Pack<float, N> v;
+#pragma unroll
+    for (int i = 0; i < N; ++i) v.item[i] = parked[i * packs + p];
+    return v;
+  });
 }
 
 // P pairs of a head, starting at pair `first`: item 2i and item 2i + 1 rotate together.
@@ -113,12 +172,19 @@ __global__ void softmax_kernel(View out, View x, float scale) {
   }
 }
 
-void norm(View out, View x, View value, View gate, View weight, View scale, View shift, float eps, bool center,
-          Stream stream) {
+void quantize(View out, View scales, View lead, View gate, View up, Stream stream) {
+  dispatch({out, lead, gate, up}, stream, [&](auto, auto n, cudaStream_t s) {
+    quantize_kernel<decltype(n)::value>
+        <<<out.rows, std::min(256, row_threads(out, n)), out.cols * sizeof(__nv_bfloat16), s>>>(out, scales, lead, gate, up);
+  });
+}
+
+void norm(View out, View scales, View x, View value, View gate, View weight, View scale, View shift, float eps,
+          bool center, Stream stream) {
   dispatch({out, x, value, gate, weight, scale, shift}, stream, [&](auto t, auto n, cudaStream_t s) {
     norm_kernel<decltype(t), decltype(n)::value>
         <<<out.rows, std::min(128, row_threads(out, n)), out.cols * sizeof(float), s>>>(
-            out, x, value, gate, weight, scale, shift, eps, center);
+            out, scales, x, value, gate, weight, scale, shift, eps, center);
   });
 }
 

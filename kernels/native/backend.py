@@ -4,15 +4,15 @@ from typing import Any
 
 import torch
 
-from iris_cli.kernels.contract import F32, Tensor, Update, Weight
+from iris_cli.kernels.contract import F32, Operand, Scaled, Tensor, Update, Weight
 from iris_cli.kernels.reference import TorchOps
 
 
 class NativeOps(TorchOps):
     shares: int  # how many parts a picture's statistics are summed in, at most
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, library: Any) -> None:
-        super().__init__(device, dtype)
+    def __init__(self, device: torch.device, dtype: torch.dtype, quantize: str | None, library: Any) -> None:
+        super().__init__(device, dtype, quantize)
         self.library = library
 
     def _stream(self) -> int:
@@ -24,7 +24,7 @@ class NativeOps(TorchOps):
     def norm(
         self,
         x: Tensor,
-        out: Tensor,
+        out: Operand,
         eps: float,
         *,
         center: bool,
@@ -32,9 +32,10 @@ class NativeOps(TorchOps):
         scale: Tensor | None = None,
         shift: Tensor | None = None,
         update: Update | None = None,
-    ) -> Tensor:
+    ) -> Operand:
         value, gate = update or (None, None)
-        self.library.norm(out, x, value, gate, weight, scale, shift, eps, center, self._stream())
+        data, scales = (out.data, out.scales) if isinstance(out, Scaled) else (out, None)
+        self.library.norm(data, scales, x, value, gate, weight, scale, shift, eps, center, self._stream())
         return out
 
     def add(self, x: Tensor, value: Tensor, gate: Tensor | None = None, alpha: float = 1.0) -> None:
@@ -49,8 +50,15 @@ class NativeOps(TorchOps):
     ) -> None:
         self.library.head_norm_rope(qk, q_weight, k_weight, rope, q_heads, eps, halves, self._stream())
 
-    def swiglu(self, gate: Tensor, up: Tensor | None, out: Tensor) -> Tensor:
+    def _swiglu(self, gate: Tensor, up: Tensor | None, out: Tensor) -> None:
         self.library.swiglu(out, gate, up, self._stream())
+
+    def _scaled(self, rows: int, cols: int) -> Scaled:
+        return Scaled(self.empty(rows, cols, dtype=torch.uint8), self.empty(rows, 1, dtype=F32))
+
+    def _quantized(self, x: Tensor) -> Scaled:
+        out = self._scaled(*x.shape)
+        self.library.quantize(out.data, out.scales, x, None, None, self._stream())
         return out
 
     def group_stats(self, x: Tensor, groups: int, prior: Tensor | None = None) -> Tensor:
@@ -67,8 +75,8 @@ class NativeOps(TorchOps):
         )
         return out
 
-    def upsample(self, x: Tensor) -> Tensor:
-        height, width, channels = x.shape
-        out = self.empty(2 * height, 2 * width, channels)
-        self.library.upsample(out.flatten(0, 1), x.flatten(0, 1), width, self._stream())
+    def upsample(self, phases: Tensor, bias: Tensor | None) -> Tensor:
+        height, width, channels = phases.shape
+        out = self.empty(2 * height - 2, 2 * width - 2, channels // 4)
+        self.library.upsample(out.flatten(0, 1), phases.flatten(0, 1), bias, width - 1, self._stream())
         return out

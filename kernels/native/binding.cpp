@@ -15,7 +15,7 @@ using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using Optional = std::optional<Tensor>;
 
-View view(const Tensor& t) {
+View view(const Tensor& t, bool bytes = false) {
 #ifdef IRIS_GPU
   STD_TORCH_CHECK(t.is_cuda(), "iris: expected a tensor on the GPU");
 #else
@@ -24,9 +24,10 @@ View view(const Tensor& t) {
   STD_TORCH_CHECK(t.dim() == 2 && t.numel() > 0 && (t.size(1) == 1 || t.stride(1) == 1),
                   "iris: expected a matrix with contiguous rows");
   const ScalarType s = t.scalar_type();
-  STD_TORCH_CHECK(s == ScalarType::Float || s == ScalarType::BFloat16 || s == ScalarType::Half,
-                  "iris: expected f32, bf16 or f16");
-  const Type type = s == ScalarType::Float ? Type::F32 : s == ScalarType::Half ? Type::F16 : Type::BF16;
+  STD_TORCH_CHECK(
+      bytes ? s == ScalarType::Byte : s == ScalarType::Float || s == ScalarType::BFloat16 || s == ScalarType::Half,
+      "iris: an argument has an unsupported type");
+  const Type type = bytes ? Type::Byte : s == ScalarType::Float ? Type::F32 : s == ScalarType::Half ? Type::F16 : Type::BF16;
   return {t.data_ptr(), t.size(0), t.size(1), t.size(0) == 1 ? 0 : t.stride(0), type};
 }
 
@@ -49,11 +50,28 @@ void combine(Tensor out, Optional base, Tensor value, Optional gate, Optional bi
                 alpha, stream(s));
 }
 
-void norm(Tensor out, Tensor x, Optional value, Optional gate, Optional weight, Optional scale, Optional shift,
-          double eps, bool center, int64_t s) {
-  const View o = view(out);
-  iris::norm(o, floats(x, o), like(value, o), floats(gate, o), floats(weight, o), floats(scale, o), floats(shift, o),
-             eps, center, stream(s));
+void norm(Tensor out, Optional scales, Tensor x, Optional value, Optional gate, Optional weight, Optional scale,
+          Optional shift, double eps, bool center, int64_t s) {
+#ifndef IRIS_GPU
+  STD_TORCH_CHECK(!scales, "iris: only the GPU's norm quantises");
+#endif
+  const View o = view(out, scales.has_value());
+  iris::norm(o, view(scales, o.rows, 1), floats(x, o), view(value, o.rows, o.cols, scales ? Type::BF16 : o.type),
+             floats(gate, o), floats(weight, o), floats(scale, o), floats(shift, o), eps, center, stream(s));
+}
+
+void quantize(Tensor out, Tensor scales, Optional lead, Optional gate, Optional up, int64_t s) {
+  const View o = view(out, true);
+#ifdef IRIS_GPU
+  const Type type = Type::BF16;
+  const int64_t rest = gate ? view(*gate).cols : 0;
+#else
+  const Type type = view(lead.value()).type;
+  const int64_t rest = 0;
+#endif
+  STD_TORCH_CHECK(lead || rest == o.cols, "iris: the inputs don't fill the output");
+  iris::quantize(o, view(scales, o.rows, 1), view(lead, o.rows, o.cols - rest, type), view(gate, o.rows, rest, type),
+                 view(up, o.rows, rest, type), stream(s));
 }
 
 void head_norm_rope(Tensor qk, Tensor q_weight, Tensor k_weight, Tensor rope, int64_t q_heads, double eps, bool halves,
@@ -87,17 +105,25 @@ void group_norm(Tensor out, Tensor x, Tensor stats, Tensor weight, Tensor bias, 
                    stream(s));
 }
 
-void upsample(Tensor out, Tensor x, int64_t width, int64_t s) {
-  const View o = view(out), v = view(x);
-  STD_TORCH_CHECK(o.rows == 4 * v.rows && o.cols == v.cols && o.type == v.type && width > 0 && v.rows % width == 0,
-                  "iris: the output is not twice the input's size");
-  iris::upsample(o, v, width, stream(s));
+void upsample(Tensor out, Tensor phases, Optional bias, int64_t width, int64_t s) {
+  const View o = view(out);
+  STD_TORCH_CHECK(width > 0 && o.rows % (4 * width) == 0, "iris: the output is not twice a whole picture");
+  const int64_t height = o.rows / (4 * width);
+  iris::upsample(o, view(phases, (height + 1) * (width + 1), 4 * o.cols, o.type), view(bias, 1, o.cols), width,
+                 stream(s));
 }
 
 #ifdef IRIS_GPU
 void softmax(Tensor out, Tensor x, double scale, int64_t s) {
   const View o = view(out);
   iris::softmax(o, floats(x, o), scale, stream(s));
+}
+
+void normals(Tensor out, int64_t seed, int64_t rows, int64_t cols, int64_t width, int64_t s) {
+  const View o = floats(out, view(out));
+  STD_TORCH_CHECK(width > 0 && width <= cols && o.rows % width == 0 && o.rows / width <= rows,
+                  "iris: the picture is larger than what is drawn");
+  iris::normals(o, seed, rows, cols, width, stream(s));
 }
 #endif
 
@@ -109,17 +135,19 @@ void softmax(Tensor out, Tensor x, double scale, int64_t s) {
 
 IRIS_REGISTER(IRIS_LIBRARY) {
   m.def("combine(Tensor(a!) out, Tensor? base, Tensor value, Tensor? gate, Tensor? bias, float alpha, int s) -> ()");
-  m.def("norm(Tensor(a!) out, Tensor(b!) x, Tensor? value, Tensor? gate, Tensor? weight, Tensor? scale, "
-        "Tensor? shift, float eps, bool center, int s) -> ()");
+  m.def("norm(Tensor(a!) out, Tensor(b!)? scales, Tensor(c!) x, Tensor? value, Tensor? gate, Tensor? weight, "
+        "Tensor? scale, Tensor? shift, float eps, bool center, int s) -> ()");
   m.def("head_norm_rope(Tensor(a!) qk, Tensor q_weight, Tensor k_weight, Tensor rope, int q_heads, float eps, "
         "bool halves, int s) -> ()");
   m.def("swiglu(Tensor(a!) out, Tensor gate, Tensor? up, int s) -> ()");
   m.def("group_stats(Tensor(a!) stats, Tensor x, Tensor? prior, Tensor(b!) scratch, int s) -> ()");
   m.def("group_norm(Tensor(a!) out, Tensor x, Tensor stats, Tensor weight, Tensor bias, float eps, bool silu, "
         "int s) -> ()");
-  m.def("upsample(Tensor(a!) out, Tensor x, int width, int s) -> ()");
+  m.def("upsample(Tensor(a!) out, Tensor phases, Tensor? bias, int width, int s) -> ()");
+  m.def("quantize(Tensor(a!) out, Tensor(b!) scales, Tensor? lead, Tensor? gate, Tensor? up, int s) -> ()");
 #ifdef IRIS_GPU
   m.def("softmax(Tensor(a!) out, Tensor x, float scale, int s) -> ()");
+  m.def("normals(Tensor(a!) out, int seed, int rows, int cols, int width, int s) -> ()");
 #endif
 }
 
@@ -131,7 +159,9 @@ IRIS_IMPLEMENT(IRIS_LIBRARY) {
   m.impl("group_stats", TORCH_BOX(&group_stats));
   m.impl("group_norm", TORCH_BOX(&group_norm));
   m.impl("upsample", TORCH_BOX(&upsample));
+  m.impl("quantize", TORCH_BOX(&quantize));
 #ifdef IRIS_GPU
   m.impl("softmax", TORCH_BOX(&softmax));
+  m.impl("normals", TORCH_BOX(&normals));
 #endif
 }

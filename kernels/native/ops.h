@@ -5,7 +5,7 @@
 
 namespace iris {
 
-enum class Type { F32, BF16, F16 };
+enum class Type { F32, BF16, F16, Byte };
 
 // A matrix with strided rows. An absent argument has no data; a single row has stride 0, so it broadcasts.
 struct View {
@@ -18,27 +18,32 @@ using Stream = void*;
 
 // out = base + alpha * gate * value + bias. `base` has out's type and may be out itself.
 void combine(View out, View base, View value, View gate, View bias, float alpha, Stream stream);
-void norm(View out, View x, View value, View gate, View weight, View scale, View shift, float eps, bool center,
-          Stream stream);
+// On the GPU, `out` may be FP8 bytes with their `scales`.
+void norm(View out, View scales, View x, View value, View gate, View weight, View scale, View shift, float eps,
+          bool center, Stream stream);
 void head_norm_rope(View qk, View q_weight, View k_weight, View rope, int q_heads, float eps, bool halves,
                     Stream stream);
 void swiglu(View out, View gate, View up, Stream stream);
+// The backend's 8-bit format, as kernels/quantize.py defines it. The GPU writes FP8, of `lead` and then of
+// silu(gate) * up; either may be absent. The CPU writes int8 plus 128, of `lead` alone.
+void quantize(View out, View scales, View lead, View gate, View up, Stream stream);
 
 // Pictures arrive as one row a pixel. Each row of `scratch` takes the sums and squared sums of one share of the
 // pixels; adding them in a fixed order makes the statistics the same on every run.
 void group_stats(View stats, View x, View prior, View scratch, Stream stream);
 void group_norm(View out, View x, View stats, View weight, View bias, float eps, bool silu, Stream stream);
-void upsample(View out, View x, int width, Stream stream);
+void upsample(View out, View phases, View bias, int width, Stream stream);
 
 #ifdef IRIS_GPU
 // out = softmax(scale * x) along each row.
 void softmax(View out, View x, float scale, Stream stream);
+void normals(View out, uint64_t seed, int rows, int cols, int width, Stream stream);
 #endif
 
+// Writes (count, mean, variance) from sums taken about `origin`, pooled with `prior` if there is one.
 #if defined(__CUDACC__) || defined(__HIPCC__)
 __host__ __device__
 #endif
-// Writes (count, mean, variance) from sums taken about `origin`, pooled with `prior` if there is one.
 inline void pool_stats(float* stats, const float* prior, double count, double origin, double sum, double squares) {
   double mean = sum / count, variance = squares / count - mean * mean;
   if (variance < 0) variance = 0;

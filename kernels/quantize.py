@@ -1,0 +1,28 @@
+"""The 8-bit formats, in plain torch. Weights and activations alike get one scale a row.
+
+FP8 is E4M3, whose exponent copes with outlier channels. int8 has no exponent, so one outlier would round the rest of
+its row to zero. There each run of columns is first rotated by a Hadamard matrix, which spreads the outlier over the
+run. Both sides of a product get the same rotation, so it cancels.
+"""
+
+import math
+
+import torch
+
+from iris_cli.kernels.contract import Scaled, Tensor
+
+
+def rotation_size(cols: int) -> int:
+    return math.gcd(cols, 256)
+
+
+def quantize_rows(x: Tensor, kind: str) -> Scaled:
+    x = x.float()
+    if kind == "int8":
+        hadamard = x.new_ones(1, 1)
+        while len(hadamard) < rotation_size(x.shape[1]):
+            hadamard = torch.kron(x.new_tensor([[1, 1], [1, -1]]) * 0.5**0.5, hadamard)
+        x = (x.reshape(-1, len(hadamard)) @ hadamard).view(x.shape)
+    scales = x.abs().amax(1, keepdim=True).clamp(min=1e-20) / (127 if kind == "int8" else 448)
+    x = x / scales
+    return Scaled(x.round().to(torch.int8) if kind == "int8" else x.to(torch.float8_e4m3fn), scales)

@@ -1,0 +1,242 @@
+"""Time Iris beside diffusers in one run, on a full-size klein 4B with random weights.
+
+    python scripts/benchmark.py FOLDER [--only warm tiling ...]
+
+FOLDER is made if it doesn't exist (16 GB). On a GPU every part runs by default; on a CPU there is one, `cpu`.
+"""
+
+import argparse
+import gc
+import itertools
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from measure import psnr
+
+from iris_cli import Pipeline, Request
+from iris_cli.kernels.contract import FLAT, Ops
+from iris_cli.models import tiling
+from iris_cli.timeline import Timeline
+
+GPU_PARTS = ("scaling", "tiling", "command", "warm", "fidelity")
+SEEDS = itertools.count()
+SCRIPT = """
+import sys, torch
+from diffusers import DiffusionPipeline
+pipeline = DiffusionPipeline.from_pretrained(sys.argv[1], dtype=torch.bfloat16, device_map="cuda")
+pipeline(prompt="a cat", num_inference_steps=4, guidance_scale=1.0).images[0].save(sys.argv[2])
+"""
+
+
+def report(label: str, text: str) -> None:
+    print(f"{label:<44}{text}", flush=True)
+
+
+def compare(label: str, ours: float, theirs: float, peer: str) -> None:
+    report(label, f"{1000 * ours:9.1f} ms   {peer} {1000 * theirs:.1f} ms   ratio {ours / theirs:.3f}")
+
+
+def timed(work: Callable[[], object], runs: int = 7, warm_ups: int = 2) -> float:
+    """The median wall time, with the device idle at both ends."""
+    times = []
+    for _ in range(warm_ups + runs):
+        began = time.perf_counter()
+        work()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times[warm_ups:])
+
+
+def fresh() -> tuple[str, int]:
+    """A prompt and a seed that nothing has seen. The prompt's length changes too."""
+    seed = next(SEEDS)
+    return f"a photo of {'the red ' * (seed % 5)}cat number {seed}", seed
+
+
+def with_iris(pipeline: Pipeline, side: int) -> Callable[[], Any]:
+    def work() -> Any:
+        prompt, seed = fresh()
+        return pipeline.generate(Request(prompt, width=side, height=side, seed=seed))
+
+    return work
+
+
+def with_diffusers(pipeline: Any, side: int, steps: int = 4, guidance: float = 1.0) -> Callable[[], Any]:
+    def work() -> Any:
+        prompt, seed = fresh()
+        options = {"num_inference_steps": steps, "guidance_scale": guidance, "width": side, "height": side}
+        return pipeline(prompt=prompt, generator=torch.Generator(pipeline.device).manual_seed(seed), **options).images[
+            0
+        ]
+
+    return work
+
+
+def load_diffusers(folder: Path, device: str, dtype: torch.dtype = torch.bfloat16) -> Any:
+    from diffusers import DiffusionPipeline
+
+    pipeline = DiffusionPipeline.from_pretrained(folder, dtype=dtype, device_map=device)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def release() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+
+
+class Benchmark:
+    def __init__(self, folder: Path, compile_peer: bool) -> None:
+        self.folder, self.compile_peer = folder, compile_peer
+
+    @cached_property
+    def iris(self) -> Pipeline:
+        return Pipeline(self.folder, backend="cuda", dtype="bf16")
+
+    def decoder(self, side: int, tile: int | None) -> Callable[[], torch.Tensor]:
+        """The VAE's network alone, from a half-bright latent on the device to floats on the device."""
+        ops: Ops = self.iris._ops
+        weights = self.iris._placement.load(["decoder"], Timeline(ops, lambda _: None))["decoder"]
+        latent = torch.randn(side // 8, side // 8, 32, generator=torch.Generator().manual_seed(0))
+        latent[: side // 16] += 2
+        x = ops.upload(latent)
+
+        def work() -> torch.Tensor:
+            with ops.active():
+                return tiling.run(ops, self.iris._model.vae, weights, x, FLAT, tile)
+
+        return work
+
+    def scaling(self) -> None:
+        with_iris(self.iris, 64)()
+        for side in (256, 512, 768, 1024, 1536, 2048):
+            release()
+            work = with_iris(self.iris, side)
+            first, warm = timed(work, 1, 0), timed(work, 5 if side <= 1024 else 1, 0)
+            phases = " ".join(f"{name} {1000 * value:.1f}" for name, value in work().seconds.items())
+            memory = f"{torch.cuda.max_memory_allocated() / 2**30:.2f} ({torch.cuda.max_memory_reserved() / 2**30:.2f} reserved)"
+            report(f"{side} px", f"{1000 * warm:9.1f} ms   first {1000 * first:.0f} ms   {memory} GiB   {phases}")
+
+    def tiling(self) -> None:
+        whole, tiled = self.decoder(2048, None), self.decoder(2048, 512)
+        compare("tiled decode, 2048 px", timed(tiled, 3, 1), timed(whole, 3, 1), "whole")
+        own = sum(w.data.nbytes for layer in self.iris._placement.layers["decoder"] for w in layer.result().values())
+        for side, tile in ((2048, None), (2048, 512), (4096, 512)):
+            release()
+            others = torch.cuda.memory_allocated() - own
+            seconds = timed(self.decoder(side, tile), 1, 0)
+            peak = (torch.cuda.max_memory_allocated() - others) / 2**30
+            report(f"decode, {side} px, tile {tile}", f"{peak:9.2f} GiB with the decoder's weights, {seconds:.2f} s")
+
+    def command(self) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+
+            def run(*arguments: object) -> str:
+                return subprocess.run(
+                    [sys.executable, *map(str, arguments)], check=True, capture_output=True, text=True
+                ).stdout
+
+            iris, image, prompts = (
+                ("-m", "iris_cli", "-d", self.folder),
+                f"{scratch}/a.png",
+                Path(scratch, "prompts.txt"),
+            )
+            ours = timed(lambda: run(*iris, "-p", "a cat", "-o", image), 3, 1)
+            compare(
+                "whole command", ours, timed(lambda: run("-c", SCRIPT, self.folder, image), 1, 1), "diffusers script"
+            )
+            report("  of which", str(json.loads(run(*iris, "-p", "a cat", "-o", image, "--json"))["seconds"]))
+
+            # The first row loads the model. The clock runs from its file to that of the 64th row after it.
+            prompts.write_text("".join(f"{fresh()[0]}\n" for _ in range(65)))
+            written = [Path(path).stat().st_mtime for path in run(*iris, "-f", prompts, "-o", scratch).splitlines()]
+            compare(
+                "64 prompts to PNG files", written[-1] - written[0], 64 * timed(with_iris(self.iris, 1024)), "warm x 64"
+            )
+
+    def warm(self) -> None:
+        peer, fp8 = load_diffusers(self.folder, "cuda"), Pipeline(self.folder, backend="cuda", quantize="fp8")
+        for side in (512, 1024):
+            compare(
+                f"{side} px, bf16", timed(with_iris(self.iris, side)), timed(with_diffusers(peer, side), 5), "eager"
+            )
+        name = "eager"
+        if self.compile_peer:
+            peer.transformer.fuse_qkv_projections()
+            peer.transformer.set_attention_backend("_native_cudnn")
+            peer.vae.to(memory_format=torch.channels_last)
+            for module in (peer.transformer, peer.vae.decoder, *peer.text_encoder.model.layers):
+                module.compile()
+            name = "compiled"
+            report("compiling diffusers", f"{timed(with_diffusers(peer, 1024), 1, 0):9.1f} s")
+        theirs = timed(with_diffusers(peer, 1024))
+        compare("1024 px, bf16", timed(with_iris(self.iris, 1024)), theirs, name)
+        compare("1024 px, fp8", timed(with_iris(fp8, 1024)), theirs, name)
+        latent = torch.randn(1, 32, 128, 128, device="cuda", dtype=torch.bfloat16)
+        with torch.no_grad():
+            compare(
+                "VAE decode, 1024 px", timed(self.decoder(1024, None)), timed(lambda: peer.vae.decode(latent)), name
+            )
+        peer.transformer.set_attention_backend("native")
+
+    def fidelity(self) -> None:
+        """Every image starts from the same f32 noise, and is scored against diffusers' in f32."""
+        release()
+        torch.backends.cudnn.allow_tf32 = False
+        peer, noise = load_diffusers(self.folder, "cuda"), torch.randn(1, 128, 64, 64, generator=torch.manual_seed(1))
+        images = {}
+        for name in ("diffusers bf16", "diffusers f32"):
+            images[name] = peer(prompt="a cat", num_inference_steps=4, guidance_scale=1.0, latents=noise).images[0]
+            peer.to(dtype=torch.float32)
+        del peer
+        release()
+        request = Request("a cat", seed=1, rng="torch")
+        images["Iris bf16"] = self.iris.generate(request).image
+        images["Iris fp8"] = Pipeline(self.folder, backend="cuda", quantize="fp8").generate(request).image
+        images["Iris f32"] = Pipeline(self.folder, backend="cuda", dtype="f32").generate(request).image
+        exact = images.pop("diffusers f32")
+        report("f32 image", f"{np.asarray(exact).std():9.1f} levels of standard deviation")
+        for name, image in images.items():
+            report(f"{name} against it", f"{psnr(image, exact):9.1f} dB")
+
+    def cpu(self) -> None:
+        theirs = timed(with_diffusers(load_diffusers(self.folder, "cpu"), 256), 1, 1)
+        for quantize in (None, "int8"):
+            gc.collect()
+            work = with_iris(Pipeline(self.folder, backend="cpu", dtype="bf16", quantize=quantize), 256)
+            first = timed(work, 1, 0)
+            compare(
+                f"256 px, {quantize or 'bf16'} (first image {first:.0f} s)", timed(work, 1, 0), theirs, "diffusers bf16"
+            )
+            del work
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--only", nargs="+", choices=(*GPU_PARTS, "cpu"))
+    parser.add_argument("--no-compile", action="store_true", help="compare with eager diffusers alone")
+    options, gpu = parser.parse_args(), torch.cuda.is_available()
+    if not options.folder.exists():
+        subprocess.run([sys.executable, Path(__file__).with_name("random_model.py"), options.folder], check=True)
+    machine = torch.cuda.get_device_name() if gpu else torch.cpu.get_capabilities()["cpu_name"]
+    print(f"{machine}, {torch.get_num_threads()} threads, torch {torch.__version__}", flush=True)
+    benchmark = Benchmark(options.folder, not options.no_compile)
+    for part in options.only or (GPU_PARTS if gpu else ["cpu"]):
+        getattr(benchmark, part)()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Run the CUDA op cases under compute-sanitizer. Without torch's caching allocator, every tensor has its own bounds.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+[ $# -gt 0 ] || set -- memcheck racecheck synccheck
+for tool in "$@"; do
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=iris \
+    --target-processes application-only python -m pytest -q tests/test_ops.py -k "cuda and not full_size"
+done
