@@ -126,7 +126,8 @@ class Benchmark:
             work = with_iris(self.iris, side)
             first, warm = timed(work, 1, 0), timed(work, 5 if side <= 1024 else 1, 0)
             phases = " ".join(f"{name} {1000 * value:.1f}" for name, value in work().seconds.items())
-            memory = f"{torch.cuda.max_memory_allocated() / 2**30:.2f} ({torch.cuda.max_memory_reserved() / 2**30:.2f} reserved)"
+            used, reserved = torch.cuda.max_memory_allocated() / 2**30, torch.cuda.max_memory_reserved() / 2**30
+            memory = f"{used:.2f} ({reserved:.2f} reserved)"
             report(f"{side} px", f"{1000 * warm:9.1f} ms   first {1000 * first:.0f} ms   {memory} GiB   {phases}")
 
     def tiling(self) -> None:
