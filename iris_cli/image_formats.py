@@ -2,6 +2,7 @@
 
 import io
 import json
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ def encode(image: Image.Image, record: metadata.Record, path: Path) -> bytes:
         texts.add_text("parameters", metadata.parameters(record))
         texts.add_text("iris", json.dumps(record))
         texts.add_text("iris:seed", str(record["settings"]["seed"]))
-        options = {"pnginfo": texts, "compress_level": 1}
+        options = {"pnginfo": texts, "compress_type": zlib.Z_RLE}  # as small on photographs, in half the time
     elif kind != "PPM":
         exif = Image.Exif()
         exif[ExifTags.Base.Software] = f"Iris {record['iris']}"

@@ -196,26 +196,28 @@ class Pipeline:
     def _start(
         self, noise: Tensor, clean: Tensor | None, sigma: float, frame: framing.Frame
     ) -> tuple[Tensor, sampler.Keep | None]:
-        def upload(latent: Tensor) -> Tensor:
-            return self._ops.upload(latent.flatten(0, 1), F32)
-
         if clean is None:
             return noise, None
-        latent = upload((1 - sigma) * clean)
-        self._ops.add(latent, noise, alpha=sigma)
+        ops, clean = self._ops, clean.flatten(0, 1)
+        latent = ops.copy(noise, ops.empty(*noise.shape, dtype=F32))
+        ops.add(latent, noise, alpha=sigma - 1)
+        ops.add(latent, clean, alpha=1 - sigma)
         if frame.mask is None:
             return latent, None
         # A cell of the latent is free if any of its pixels is. A token holds 2 x 2 cells of each channel.
         vae, mask = self._model.vae, torch.from_numpy(np.array(frame.to_canvas(frame.mask)))[None] / 255
         free = F.pixel_unshuffle(F.max_pool2d(mask, vae.patch // 2), 2).repeat(vae.channels, 1, 1).permute(1, 2, 0)
-        return latent, sampler.Keep(upload(1 - free), upload(clean), noise)
+        return latent, sampler.Keep(ops.upload(1 - free.flatten(0, 1), F32), clean, noise)
 
     def _encode(self, encoder: Weights, image: Image.Image, wrap: Wrap, tile: int | None) -> Tensor:
         ops, vae = self._placement.vae_ops, self._model.vae
         x = ops.upload(torch.from_numpy(np.array(image)) / 127.5 - 1)
-        return vae.to_latent(ops.download(tiling.run(ops, vae, encoder, x, wrap, tile)))
+        return vae.to_latent(ops, encoder, tiling.run(ops, vae, encoder, x, wrap, tile))
 
     def _decode(self, decoder: Weights, latent: Tensor, scene: Scene, tile: int | None) -> Image.Image:
         ops, vae = self._placement.vae_ops, self._model.vae
-        x = ops.upload(vae.from_latent(ops.download(latent).view(scene.rows, scene.cols, -1)))
-        return Image.fromarray(ops.pixels(tiling.run(ops, vae, decoder, x, scene.wrap, tile)))
+        x = vae.from_latent(ops, decoder, latent.view(scene.rows, scene.cols, -1))
+        pixels = ops.pixels(tiling.run(ops, vae, decoder, x, scene.wrap, tile))
+        image = Image.new("RGB", (pixels.shape[1], pixels.shape[0]), None)
+        image.frombytes(pixels.data, "raw", "RGBX")
+        return image

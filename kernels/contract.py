@@ -145,7 +145,7 @@ class Ops(ABC):
 
     @abstractmethod
     def copy(self, x: Tensor, out: Tensor) -> Tensor:
-        """Copy, and cast to the type of `out`."""
+        """Copy, and cast to the type of `out`. One row fills them all."""
 
     @abstractmethod
     def head_norm_rope(
@@ -195,12 +195,20 @@ class Ops(ABC):
         """Weave [H + 1, W + 1, 4C] into [2H, 2W, C]: pixel (2y + i, 2x + j) is part 2i + j of (y + i, x + j)."""
 
     @abstractmethod
+    def patchify(self, x: Tensor) -> Tensor:
+        """[2H, 2W, C] to [H, W, 4C] in f32. A pixel's channels run channel, then row, then column."""
+
+    @abstractmethod
+    def unpatchify(self, x: Tensor) -> Tensor:
+        """The inverse, in `dtype`."""
+
+    @abstractmethod
     def normals(self, seed: int, drawn: tuple[int, int, int], height: int, width: int) -> Tensor:
         """Fill [channels, rows, columns] from xoshiro256**, and pick an f32 picture from it by nearest neighbour."""
 
     @abstractmethod
     def pixels(self, x: Tensor) -> NDArray[np.uint8]:
-        """Map -1..1 to bytes on the host. Raises FloatingPointError if a value is not finite."""
+        """Map -1..1 to RGBX bytes on the host, as Pillow keeps them. NaN or infinity is a FloatingPointError."""
 
 
 def columns(x: Tensor, widths: Sequence[int]) -> list[Tensor]:

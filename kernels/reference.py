@@ -53,7 +53,8 @@ class TorchOps(Ops):
             target.copy_(staged, non_blocking=True)
 
     def download(self, x: Tensor) -> Tensor:
-        return x.to("cpu", copy=True)
+        # Pinned memory is quicker to fill, but torch keeps it for good, so large tensors go without.
+        return torch.empty(x.shape, dtype=x.dtype, pin_memory=x.is_cuda and x.nbytes <= 2 * SLAB).copy_(x)
 
     def place(self, weight: Weight, *, lossy: bool = False) -> Weight:
         first = weight.parts[0]
@@ -109,6 +110,9 @@ class TorchOps(Ops):
     def _dense_product(self, x: Tensor, parts: tuple[Tensor, ...], out: Tensor) -> None:
         if out.dtype != x.dtype and not self._widens():
             x = x.to(out.dtype)
+        if len(parts) == 1 and parts[0].dtype == x.dtype:  # the usual case, spared the host time of the views below
+            self._product(x, parts[0], out)
+            return
         start = 0
         for part in parts:
             for slab in (part,) if part.dtype == x.dtype else part.split(max(1, SLAB // part.shape[1])):
@@ -184,7 +188,9 @@ class TorchOps(Ops):
         batch = 1 if groups == heads else groups
 
         def split(x: Tensor) -> Tensor:
-            return x.view(len(x), batch, -1, size).permute(1, 2, 0, 3).expand(-1, heads // batch, -1, -1)
+            (rows, cols), shared = x.shape, x is not q and groups < heads
+            strides = (rows * x.stride(0) if batch == 1 else cols // batch, 0 if shared else size, x.stride(0), 1)
+            return x.as_strided((batch, heads // batch, rows, size), strides)
 
         y = F.scaled_dot_product_attention(split(q), split(k), split(v), is_causal=causal)
         return y.permute(2, 0, 1, 3).reshape(q.shape)
@@ -193,7 +199,7 @@ class TorchOps(Ops):
         assert isinstance(out, Tensor)
         if lead is not None:
             self.copy(lead, out[:, : lead.shape[1]])
-        self._swiglu(gate, up, out[:, -gate.shape[1] :])
+        self._swiglu(gate, up, out if lead is None else out[:, lead.shape[1] :])
         return out
 
     def _swiglu(self, gate: Tensor, up: Tensor | None, out: Tensor) -> None:
@@ -251,12 +257,23 @@ class TorchOps(Ops):
         self._finish(out.flatten(0, 1), bias, None)
         return out
 
+    def patchify(self, x: Tensor) -> Tensor:
+        height, width, channels = x.shape
+        out = self.empty(height // 2, width // 2, channels, 2, 2, dtype=F32)
+        return out.copy_(x.view(height // 2, 2, width // 2, 2, channels).permute(0, 2, 4, 1, 3)).flatten(2)
+
+    def unpatchify(self, x: Tensor) -> Tensor:
+        height, width, channels = x.shape
+        out = self.empty(height, 2, width, 2, channels // 4)
+        return out.copy_(x.view(height, width, -1, 2, 2).permute(0, 3, 1, 4, 2)).view(2 * height, 2 * width, -1)
+
     def normals(self, seed: int, drawn: tuple[int, int, int], height: int, width: int) -> Tensor:
         return self.upload(xoshiro.normals(seed, drawn, height, width), F32)
 
     def pixels(self, x: Tensor) -> NDArray[np.uint8]:
         finite = torch.isfinite(x).all()
-        host = x.to(F32, copy=True).mul_(127.5).add_(127.5).clamp_(0, 255).round_().to(torch.uint8).cpu()
+        levels = x.to(F32, copy=True).mul_(127.5).add_(127.5).clamp_(0, 255).round_()
+        host = self.download(F.pad(levels.to(torch.uint8), (0, 1), value=255))
         if not finite:
             raise FloatingPointError
         return host.numpy()

@@ -24,7 +24,7 @@ class Scene:
     rows: int
     cols: int
     wrap: Wrap
-    references: Sequence[Tensor] = ()  # host latents, [rows, columns, channels]
+    references: Sequence[Tensor] = ()  # f32 latents, [rows, columns, channels]
 
 
 class Model(ABC):

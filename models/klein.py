@@ -117,7 +117,7 @@ class Klein(Model):
             tables.append(grid_table(positions, self.axes, self.theta, scene.wrap))
         rope = ops.upload(torch.cat(tables), F32)
         embedded = ops.linear(text, weights.stem["text_in"], ops.empty(len(text), self.width, dtype=F32))
-        references = [ops.upload(reference.flatten(0, 1)) for reference in scene.references]
+        references = [reference.flatten(0, 1) for reference in scene.references]
         return lambda latent, sigma, _: Forward(self, ops, rope).run(weights, embedded, latent, references, sigma)
 
 
@@ -146,8 +146,10 @@ class Forward:
 
         ops.copy(text, self.x[: len(text)])
         start = len(text)
-        for tokens in (ops.copy(latent, ops.empty(*latent.shape)), *references):
-            ops.linear(tokens, stem["image_in"], self.x[start : start + len(tokens)])
+        for tokens in (latent, *references):
+            ops.linear(
+                ops.copy(tokens, ops.empty(*tokens.shape)), stem["image_in"], self.x[start : start + len(tokens)]
+            )
             start += len(tokens)
 
         streams = [

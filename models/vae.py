@@ -3,9 +3,8 @@
 from collections.abc import Generator
 
 import torch
-import torch.nn.functional as F
 
-from iris_cli.kernels.contract import Ops, Tensor, Weight, Wrap, columns
+from iris_cli.kernels.contract import F32, Ops, Tensor, Weight, Wrap, columns
 from iris_cli.models.checkpoint import Checkpoint, Layer, Table, Weights
 
 EPS = 1e-6
@@ -69,6 +68,13 @@ def fold_upsampling(weight: Weight) -> Weight:
     return Weight((torch.cat(kernels),), weight.bias)
 
 
+def _affine(ops: Ops, x: Tensor, weight: Weight) -> Tensor:
+    assert weight.bias is not None
+    out = ops.copy(weight.bias, ops.empty(*x.shape, dtype=F32))
+    ops.add(out, x, weight.data)
+    return out
+
+
 class Vae:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, config = checkpoint, checkpoint.config
@@ -81,21 +87,20 @@ class Vae:
         decoder_widths = config.sizes(key) if config.get(key) else self.widths
         if any(width % self.groups for width in self.widths + decoder_widths):
             raise config.fault("norm_num_groups", "a divisor of every width")
-        self.encoder, self.decoder = Weights({}, self._encoder()), Weights({}, self._decoder(decoder_widths))
         mean, variance = (checkpoint.tensor(f"bn.running_{n}", (4 * self.channels,)).float() for n in ("mean", "var"))
-        self.mean, self.std = mean, (variance + config.number("batch_norm_eps", 1e-4)).sqrt()
+        std = (variance + config.number("batch_norm_eps", 1e-4)).sqrt()
+        self.encoder = Weights({"latent": Weight((1 / std,), -mean / std)}, self._encoder())
+        self.decoder = Weights({"latent": Weight((std,), mean)}, self._decoder(decoder_widths))
         checkpoint.finish("bn.num_batches_tracked")
 
-    def to_latent(self, encoded: Tensor) -> Tensor:
-        """From the encoder's output to [rows, columns, channels] of tokens, on the host. It takes the mean."""
-        patches = F.pixel_unshuffle(encoded[..., : self.channels].float().permute(2, 0, 1), 2)
-        return (patches.permute(1, 2, 0) - self.mean) / self.std
+    def to_latent(self, ops: Ops, encoder: Weights, encoded: Tensor) -> Tensor:
+        """From the encoder's output to [rows, columns, channels] of tokens in f32. It takes the mean."""
+        patches = ops.patchify(encoded)
+        mean = patches.flatten(0, 1)[:, : 4 * self.channels]
+        return _affine(ops, mean, encoder.stem["latent"]).view(*patches.shape[:2], -1)
 
-    def from_latent(self, latent: Tensor) -> Tensor:
-        """The decoder's input, on the host."""
-        rows, cols, _ = latent.shape
-        patches = (latent * self.std + self.mean).view(rows, cols, self.channels, 2, 2)
-        return patches.permute(0, 3, 1, 4, 2).reshape(2 * rows, 2 * cols, self.channels)
+    def from_latent(self, ops: Ops, decoder: Weights, latent: Tensor) -> Tensor:
+        return ops.unpatchify(_affine(ops, latent.flatten(0, 1), decoder.stem["latent"]).view(*latent.shape))
 
     def _layer(self, table: Table, prefix: str = "") -> Layer:
         return self.checkpoint.layer(table, prefix, bias=True)

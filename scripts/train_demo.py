@@ -1,7 +1,7 @@
 """Train the demo model with diffusers' and transformers' own classes, and save it in the hub's layout.
 
     apt-get install fonts-noto-color-emoji unicode-data
-    python scripts/train_demo.py iris_cli/demo            # about 9 minutes on an H100
+    python scripts/train_demo.py iris_cli/demo            # about 7 minutes on an H100
     python scripts/train_demo.py /tmp/toy --toy           # a few subjects, on any CPU
 
 Each stage runs for a fixed time, so a run gives weights of the same quality, not the same bits.
@@ -202,7 +202,7 @@ def main() -> None:
     parser.add_argument("--font", type=Path, default=Path("/usr/share/fonts/truetype/noto/NotoColorEmoji.ttf"))
     parser.add_argument("--names", type=Path, default=Path("/usr/share/unicode/emoji/emoji-test.txt"))
     parser.add_argument(
-        "--seconds", type=float, nargs=3, default=(25, 110, 290), metavar=("TEXT", "VAE", "TRANSFORMER")
+        "--seconds", type=float, nargs=3, default=(20, 100, 240), metavar=("TEXT", "VAE", "TRANSFORMER")
     )
     parser.add_argument("--toy", action="store_true")
     options = parser.parse_args()

@@ -166,9 +166,7 @@ def test_a_mask_leaves_the_rest_unchanged(iris, flags):
 def test_the_latent_outside_a_mask_ends_as_the_pictures_own(exact, monkeypatch):
     latents, decode = [], type(exact)._decode
     monkeypatch.setattr(
-        exact,
-        "_decode",
-        lambda *a: latents.append(exact._model.vae.from_latent(a[1].view(4, 4, -1))) or decode(exact, *a),
+        exact, "_decode", lambda *a: latents.append(exact._ops.unpatchify(a[1].view(4, 4, -1))) or decode(exact, *a)
     )
     mask = Image.new("L", (64, 64))
     mask.paste(255, (9, 24, 10, 33))

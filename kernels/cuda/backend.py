@@ -109,10 +109,16 @@ class CudaOps(NativeOps):
     def attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, *, causal: bool = False) -> Tensor:
         if heads == 1 and q.shape[1] > 256 and not causal and self._widens():
             return self._wide_attention(q, k, v)
-        # cuDNN is the fastest from Hopper on, but it compiles a plan for each shape, and each prompt is a new shape.
-        order = CUDNN_FIRST if self.arch >= 90 and not causal else CUDNN_FIRST[1:]
-        with sdpa_kernel(order, set_priority=True):
+        if self.arch >= 90 and not causal:
+            with sdpa_kernel(CUDNN_FIRST, set_priority=True):
+                return super().attention(q, k, v, heads)
+        # cuDNN wins only from Hopper on, and compiles a plan for each shape: for the text encoder, each prompt length.
+        allowed = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        try:
             return super().attention(q, k, v, heads, causal=causal)
+        finally:
+            torch.backends.cuda.enable_cudnn_sdp(allowed)
 
     def _wide_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out, rows = self.empty(*q.shape), min(len(q), max(1, SCORES // len(k)))

@@ -15,7 +15,7 @@
 
 namespace iris {
 
-constexpr int kLanes = 32, kThreads = 256;
+constexpr int kLanes = 32, kThreads = 256, kTileWidth = 128;
 
 __device__ inline float exchange(float v, int distance) {
 #ifdef __HIPCC__
@@ -98,7 +98,7 @@ inline int power_of_two(int64_t at_least, int cap) {
 struct Tiles {
   dim3 grid, block;
   Tiles(View v, int pack, int rows_per_thread = 1) {
-    const int packs = v.cols / pack, across = power_of_two(packs, 128);
+    const int packs = v.cols / pack, across = power_of_two(packs, kTileWidth);
     block = dim3(across, kThreads / across);
     grid = dim3(ceil_div(v.rows, block.y * rows_per_thread), ceil_div(packs, across));
   }

@@ -54,32 +54,31 @@ __global__ void group_totals_kernel(View stats, View x, View prior, View scratch
   }
 }
 
-constexpr int kPixels = 8;  // per thread, which spreads the cost of its coefficients
+constexpr int kPixels = 4;  // per thread
 
+// The block works out each of its channels' factor and offset once, while its pixels are on their way.
 template <class T, int N>
-__global__ void group_norm_kernel(View out, View x, View stats, View weight, View bias, int group_size, float eps,
-                                  bool activate) {
+__global__ void __launch_bounds__(kThreads, 4)
+    group_norm_kernel(View out, View x, View stats, View weight, View bias, int group_size, float eps, bool activate) {
+  __shared__ float2 affine[N][kTileWidth];
   const int col = tile_col(N);
-  if (col >= x.cols) return;
   const int64_t first = int64_t(blockIdx.x) * blockDim.y * kPixels + threadIdx.y;
   Pack<T, N> v[kPixels];
 #pragma unroll
   for (int p = 0; p < kPixels; ++p)
-    if (first + p * blockDim.y < x.rows) v[p] = load<T, N>(x, first + p * blockDim.y, col);
+    if (col < x.cols && first + p * blockDim.y < x.rows) v[p] = load<T, N>(x, first + p * blockDim.y, col);
 
-  const auto w = load<float, N>(weight, 0, col), b = load<float, N>(bias, 0, col);
-  float mean[N], factor[N];
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
+  for (int i = threadIdx.y; i < N && col < x.cols; i += blockDim.y) {
     const int group = (col + i) / group_size;
-    mean[i] = load<float, 1>(stats, group, 1)[0];
-    factor[i] = w[i] * rsqrtf(load<float, 1>(stats, group, 2)[0] + eps);
+    const float factor = load<float, 1>(weight, 0, col + i)[0] * rsqrtf(load<float, 1>(stats, group, 2)[0] + eps);
+    affine[i][threadIdx.x] = {factor, load<float, 1>(bias, 0, col + i)[0] - factor * load<float, 1>(stats, group, 1)[0]};
   }
+  __syncthreads();
 #pragma unroll
   for (int p = 0; p < kPixels; ++p) {
-    if (first + p * blockDim.y >= x.rows) break;
+    if (col >= x.cols || first + p * blockDim.y >= x.rows) break;
     store<T, N>(out, first + p * blockDim.y, col, [&](int i) {
-      const float y = (v[p][i] - mean[i]) * factor[i] + b[i];
+      const float y = v[p][i] * affine[i][threadIdx.x].x + affine[i][threadIdx.x].y;
       return activate ? silu(y) : y;
     });
   }
