@@ -50,7 +50,7 @@ class Download:
 
 @dataclass(frozen=True)
 class Notice:
-    """A line for the user. Its topic is backend, download, license, prompt, picture or replay."""
+    """A line for the user. Its topic is backend, demo, download, license, prompt, picture or replay."""
 
     topic: str
     text: str

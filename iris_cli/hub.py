@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from iris_cli.catalog import KNOWN, short_name
+from iris_cli.catalog import DEMO, KNOWN, short_name
 from iris_cli.errors import IrisError, first_line
 from iris_cli.events import Callback, Download, Notice
 from iris_cli.models import layout
@@ -35,6 +35,8 @@ def on_disk(name: str) -> Path | None:
     if name and ((path / layout.INDEX).is_file() or (path.is_dir() and not short)):
         layout.check_complete(path)
         return path
+    if short == "demo":
+        return DEMO
     if not short and path.is_file():
         raise IrisError(f"{name!r} is not a folder; pass the folder that holds {layout.INDEX}")
     if not short and not HUB_ID.fullmatch(name):
@@ -82,7 +84,7 @@ def download(repo: str, on_event: Callback) -> Path:
         cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else first_line(error)[:120]
         raise IrisError(
             f"can't download {repo} from the hub ({cause}); check the connection and run this again, "
-            "or pass a model folder with -d"
+            "pass a model folder with -d, or try the small built-in model with -d demo"
         ) from error
     finally:
         logging.set_verbosity(verbosity)

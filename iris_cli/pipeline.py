@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from PIL import Image
 
 from iris_cli import framing, hub, metadata
-from iris_cli.catalog import default_model
+from iris_cli.catalog import DEMO, default_model
 from iris_cli.errors import IrisError, UsageError
 from iris_cli.events import Callback, Notice, Preview, ignore
 from iris_cli.kernels.backends import DTYPE_NAMES, open_backend
 from iris_cli.kernels.contract import F32, FLAT, Tensor, Wrap
-from iris_cli.models import noise, sampler, schedules, tiling
+from iris_cli.models import circular, noise, sampler, schedules, tiling
 from iris_cli.models.checkpoint import Weights
 from iris_cli.models.family import Scene, open_model
 from iris_cli.pictures import check_files
@@ -62,6 +62,8 @@ class Pipeline:
             name, self._model.fingerprint, ops.name, ops.device.type, DTYPE_NAMES[ops.dtype], quantize
         )
         metadata.remember_model(self._model.fingerprint, folder)
+        if folder == DEMO:
+            on_event(Notice("demo", "the demo is a toy that draws only emoji, materials and shapes; see `iris models`"))
         if self._model.non_commercial:
             on_event(Notice("license", f"{name} is for non-commercial use only, under {self._model.non_commercial}"))
 
@@ -136,7 +138,7 @@ class Pipeline:
         timeline.phase("denoise", len(texts) * len(weights["transformer"].blocks), request.steps)
         scene = Scene(frame.canvas[1] // model.vae.patch, frame.canvas[0] // model.vae.patch, wrap, references)
         transformer = timeline.watch(weights["transformer"])
-        velocities = [model.velocity(ops, transformer, text, scene) for text in texts]
+        velocities = [circular.velocity(model, ops, transformer, text, scene) for text in texts]
         terms = list(zip((request.guidance, 1 - request.guidance), velocities, strict=False))
         sigmas = self._sigmas(request, request.steps, scene)
         start = noise.draw(ops, request.rng, request.seed, scene.rows, scene.cols, 4 * model.vae.channels)

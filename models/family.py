@@ -25,6 +25,13 @@ class Scene:
     cols: int
     wrap: Wrap
     references: Sequence[Tensor] = ()  # f32 latents, [rows, columns, channels]
+    margin: tuple[int, int] = (0, 0)  # rows and columns before the picture proper, which references line up with
+
+    def grids(self) -> list[tuple[range, range]]:
+        """The row and column positions of the canvas, and then of each reference."""
+        top, left = self.margin
+        others = [(range(top, top + each.shape[0]), range(left, left + each.shape[1])) for each in self.references]
+        return [(range(self.rows), range(self.cols)), *others]
 
 
 class Model(ABC):

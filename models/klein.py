@@ -110,11 +110,9 @@ class Klein(Model):
         return self.text.encode(ops, weights, ids, [self.tokenizer.pad] * (TEXT_LENGTH - len(ids)))
 
     def velocity(self, ops: Ops, weights: Weights, text: Tensor, scene: Scene) -> Velocity:
-        grids = [(scene.rows, scene.cols), *(reference.shape[:2] for reference in scene.references)]
         tables = [grid_table(((0,), (0,), (0,), range(len(text))), self.axes, self.theta)]
-        for index, (rows, cols) in enumerate(grids):
-            positions = ((REFERENCE_TIME * index,), range(rows), range(cols), (0,))
-            tables.append(grid_table(positions, self.axes, self.theta, scene.wrap))
+        for index, (rows, cols) in enumerate(scene.grids()):
+            tables.append(grid_table(((REFERENCE_TIME * index,), rows, cols, (0,)), self.axes, self.theta, scene.wrap))
         rope = ops.upload(torch.cat(tables), F32)
         embedded = ops.linear(text, weights.stem["text_in"], ops.empty(len(text), self.width, dtype=F32))
         references = [reference.flatten(0, 1) for reference in scene.references]

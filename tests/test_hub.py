@@ -113,3 +113,4 @@ def test_an_unreachable_hub(hub):
         done = hub.iris("download", "klein-4b", HF_ENDPOINT=f"http://127.0.0.1:{closed.getsockname()[1]}")
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 1), done.stderr
     assert "check the connection" in done.stderr
+    assert "-d demo" in done.stderr

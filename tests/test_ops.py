@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import BACKENDS, needs_gpu, needs_vnni
+from helpers import BACKENDS, needs_gpu, needs_vnni, relative_error
 
 from iris_cli.kernels import quantize
 from iris_cli.kernels.backends import DTYPES, open_backend
@@ -46,6 +46,30 @@ def test_quantized_cases(backend, precision, kind):
         x, weight = ops.upload(torch.ones(16, 32)), ops.place(Weight((torch.ones(16, 32),)), lossy=True)
         x[3, 7] = torch.nan
         assert ops.linear(x, weight).isnan().any(1).nonzero().tolist() == [[3]]
+
+
+@needs_vnni
+def test_the_cpu_backend_where_products_go_to_onednn(monkeypatch):
+    ops = open_backend("cpu", None, "bf16", print, "int8")
+    monkeypatch.setattr(ops, "own", False)
+    assert {case.name: failure for case in CASES + QUANTIZED if (failure := case.failure(ops))} == {}
+
+
+@needs_gpu
+@pytest.mark.parametrize("cols", [77, 3072])
+def test_cuda_kernels_that_otherwise_run_beside_a_library(cols):
+    """On their own, so that compute-sanitizer's racecheck, which can't follow cuBLAS, sees them too."""
+    ops = open_backend("cuda", None, "bf16", print, "fp8")
+    x, out, scaled = torch.randn(9, cols, device="cuda") * 5, ops.empty(9, cols), ops._scaled(9, cols)
+    ops.library.softmax(out, x, 0.5, 0)
+    assert relative_error(out, (x / 2).softmax(1).cpu()) < 5e-3
+    gate = x.bfloat16()
+    for run, want in (
+        (lambda: ops.norm(x, scaled, 1e-6, center=True), torch.nn.functional.layer_norm(x, (cols,))),
+        (lambda: ops.swiglu(gate, gate, scaled), torch.nn.functional.silu(x) * x),
+    ):
+        run()
+        assert relative_error(scaled.data.view(torch.float8_e4m3fn).float() * scaled.scales, want.cpu()) < 0.035
 
 
 def test_int8_needs_its_rotation(monkeypatch):

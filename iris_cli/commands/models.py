@@ -2,7 +2,7 @@
 
 import click
 
-from iris_cli.catalog import KNOWN
+from iris_cli.catalog import DEMO_DRAWS, KNOWN
 
 
 @click.command()
@@ -12,11 +12,12 @@ def models() -> None:
 
     rows = [("name", "size", "licence", "downloaded", "")]
     for name, known in KNOWN.items():
-        state = "yes" if hub.cached(known.repo) else "no"
+        state = "built in" if not known.repo else "yes" if hub.cached(known.repo) else "no"
         rows.append((name, hub.size_text(known.gigabytes * 1e9), known.license, state, known.about))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print(f"\n{DEMO_DRAWS}")
 
 
 @click.command()

@@ -1,18 +1,21 @@
-"""The `cpu` backend: our fused C++ ops, with products and convolution in oneDNN."""
+"""The `cpu` backend: our fused C++ ops, and our own products where they beat oneDNN's."""
 
+import math
 import os
 import shlex
 import shutil
 from collections.abc import Callable
-from dataclasses import replace
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 
 from iris_cli.errors import IrisError
-from iris_cli.kernels.contract import F32, Operand, Scaled, Tensor, Weight
+from iris_cli.kernels.contract import F32, Operand, Scaled, Tensor
 from iris_cli.kernels.native import build
 from iris_cli.kernels.native.backend import NativeOps
 
+HUGE = 4 << 20  # bytes
 VECTOR_FLAGS = {
     "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c", "-mprefer-vector-width=512"),
     "AVX2": ("-mavx2", "-mfma", "-mf16c"),
@@ -26,9 +29,17 @@ def compiler() -> list[str]:
     return command
 
 
+def own_products() -> bool:
+    """Whether products.cpp suits this processor. Where there is AMX, oneDNN has a faster unit than ours uses."""
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_bf16") and features.get("avx512_vnni") and not features.get("amx_bf16"))
+
+
 def extension() -> build.Extension:
     # Named instruction sets, never -march=native: they are the cache key, and machines may share a cache.
     vectors = VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())
+    if own_products():
+        vectors = (*VECTOR_FLAGS["AVX512"], "-mavx512bf16", "-mavx512vnni", "-DIRIS_PRODUCTS")
     flags = ("-fPIC", "-fvisibility=hidden", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", *vectors)
     return build.Extension("cpu", compiler, flags)
 
@@ -47,28 +58,61 @@ class CpuOps(NativeOps):
             raise IrisError("this processor lacks VNNI, which int8 products need; leave out --quantize")
         super().__init__(device, dtype, quantize, build.load(extension(), notify))
         self.onednn = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in VECTOR_FLAGS
+        self.own = own_products()
+
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        size = math.prod(shape) * (dtype or self.dtype).itemsize
+        if size < HUGE:
+            return super().empty(*shape, dtype=dtype)
+        # numpy asks Linux for huge pages and torch doesn't. Faulting in small ones costs a tenth of a block's time.
+        raw = torch.from_numpy(np.empty(size + 64, np.uint8))
+        return raw[-raw.data_ptr() % 64 :][:size].view(dtype or self.dtype).view(shape)
+
+    def _widens(self) -> bool:
+        return self.own and self.dtype == torch.bfloat16
 
     def _product(self, x: Tensor, matrix: Tensor, out: Tensor) -> None:
-        # torch.mm sends bf16 to oneDNN but f32 to MKL, which is under half as fast on AMD processors.
-        if self.onednn and x.dtype == F32 and len(x) > 1:
+        if self.own and x.dtype == torch.bfloat16 and _whole_words(x, matrix):
+            self.library.product(out, x, None, matrix, None)
+        elif out.dtype != x.dtype:
+            self._product(x.float(), matrix.float(), out)
+        elif self.onednn and x.dtype == F32 and len(x) > 1:
+            # torch.mm sends bf16 to oneDNN but f32 to MKL, which is under half as fast on AMD processors.
             self.copy(torch.ops.mkldnn._linear_pointwise(x.contiguous(), matrix, None, "none", [], ""), out)
         else:
             super()._product(x, matrix, out)
 
-    def _quantize_weight(self, matrix: Tensor) -> Scaled:
-        unsigned = self._quantized(matrix)
-        return Scaled(unsigned.data.bitwise_xor_(128).view(torch.int8), unsigned.scales)
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, *, causal: bool = False) -> Tensor:
+        if not (self._widens() and _whole_words(q, k) and q.shape[1] // heads % 2 == 0):
+            return super().attention(q, k, v, heads, causal=causal)
+        out, transposed = self.empty(*q.shape), F.pad(v, (0, 0, 0, len(v) % 2)).T.contiguous()
+        self.library.attention(out, q, k, transposed, heads, causal)
+        return out
 
-    def place(self, weight: Weight, *, lossy: bool = False) -> Weight:
-        placed = super().place(weight, lossy=lossy)
-        if placed.scales is None:
-            return placed
-        return replace(placed, parts=(torch.ops.onednn.qlinear_prepack(placed.data, None),))
+    def _quantize_weight(self, matrix: Tensor) -> Scaled:
+        if matrix.shape[1] % 4:
+            raise IrisError("int8 products need widths that are multiples of 4; leave out --quantize")
+        weight = self._quantized(matrix)
+        if self.own:
+            return weight
+        return Scaled(
+            torch.ops.onednn.qlinear_prepack(weight.data.bitwise_xor_(128).view(torch.int8), None), weight.scales
+        )
 
     def _scaled_product(self, x: Operand, weight: Scaled, out: Tensor) -> None:
-        # oneDNN is fast only with unsigned activations, and takes one scale for all of them: ours follow afterwards.
         assert isinstance(x, Tensor)
         unsigned, dtype = self._quantized(x), torch.bfloat16 if out.dtype == torch.bfloat16 else F32
+        if self.own:
+            y = out if out.dtype == dtype else self.empty(*out.shape, dtype=dtype)
+            self.library.product(y, unsigned.data, unsigned.scales, weight.data, weight.scales)
+            if y is not out:
+                self.copy(y, out)
+            return
+        # oneDNN is fast only with unsigned activations, and takes one scale for all of them: ours follow afterwards.
         operands = unsigned.data, 1.0, 128, weight.data, weight.scales[:, 0], torch.zeros(1, dtype=torch.int64)
         y = torch.ops.onednn.qlinear_pointwise(*operands, None, 1.0, 0, dtype, "none", [], "")
         torch.mul(y, unsigned.scales.to(dtype), out=out)
+
+
+def _whole_words(*matrices: Tensor) -> bool:
+    return all((x.shape[1] | x.stride(0) | int(x.storage_offset())) % 2 == 0 for x in matrices)

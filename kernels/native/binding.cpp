@@ -113,6 +113,33 @@ void upsample(Tensor out, Tensor phases, Optional bias, int64_t width, int64_t s
                  stream(s));
 }
 
+#ifdef IRIS_PRODUCTS
+// A matrix of bf16 or bytes whose rows are whole 32-bit words.
+View word_rows(const Tensor& t, bool bytes = false) {
+  const View v = view(t, bytes);
+  const int per_word = bytes ? 4 : 2;
+  STD_TORCH_CHECK((bytes || v.type == Type::BF16) && v.cols % per_word == 0 && v.stride % per_word == 0,
+                  "iris: expected rows of whole words");
+  return v;
+}
+
+void product(Tensor out, Tensor x, Optional x_scales, Tensor weight, Optional weight_scales) {
+  const bool bytes = x_scales.has_value();
+  const View o = view(out), a = word_rows(x, bytes), w = word_rows(weight, bytes);
+  STD_TORCH_CHECK(o.type != Type::F16 && o.rows == a.rows && o.cols == w.rows && a.cols == w.cols &&
+                      weight_scales.has_value() == bytes,
+                  "iris: an argument has the wrong shape or type");
+  iris::product(o, a, view(x_scales, a.rows, 1), w, view(weight_scales, w.rows, 1));
+}
+
+void attention(Tensor out, Tensor q, Tensor k, Tensor v_transposed, int64_t heads, bool causal) {
+  const View a = word_rows(q), b = word_rows(k), c = word_rows(v_transposed);
+  STD_TORCH_CHECK(heads > 0 && a.cols % (2 * heads) == 0 && a.cols % b.cols == 0 && c.rows == b.cols && c.cols >= b.rows,
+                  "iris: an argument has the wrong shape or type");
+  iris::attention(like(out, a), a, b, c, heads, causal);
+}
+#endif
+
 #ifdef IRIS_GPU
 void softmax(Tensor out, Tensor x, double scale, int64_t s) {
   const View o = view(out);
@@ -145,6 +172,10 @@ IRIS_REGISTER(IRIS_LIBRARY) {
         "int s) -> ()");
   m.def("upsample(Tensor(a!) out, Tensor phases, Tensor? bias, int width, int s) -> ()");
   m.def("quantize(Tensor(a!) out, Tensor(b!) scales, Tensor? lead, Tensor? gate, Tensor? up, int s) -> ()");
+#ifdef IRIS_PRODUCTS
+  m.def("product(Tensor(a!) out, Tensor x, Tensor? x_scales, Tensor weight, Tensor? weight_scales) -> ()");
+  m.def("attention(Tensor(a!) out, Tensor q, Tensor k, Tensor v_transposed, int heads, bool causal) -> ()");
+#endif
 #ifdef IRIS_GPU
   m.def("softmax(Tensor(a!) out, Tensor x, float scale, int s) -> ()");
   m.def("normals(Tensor(a!) out, int seed, int rows, int cols, int width, int s) -> ()");
@@ -160,6 +191,10 @@ IRIS_IMPLEMENT(IRIS_LIBRARY) {
   m.impl("group_norm", TORCH_BOX(&group_norm));
   m.impl("upsample", TORCH_BOX(&upsample));
   m.impl("quantize", TORCH_BOX(&quantize));
+#ifdef IRIS_PRODUCTS
+  m.impl("product", TORCH_BOX(&product));
+  m.impl("attention", TORCH_BOX(&attention));
+#endif
 #ifdef IRIS_GPU
   m.impl("softmax", TORCH_BOX(&softmax));
   m.impl("normals", TORCH_BOX(&normals));

@@ -34,6 +34,13 @@ void group_stats(View stats, View x, View prior, View scratch, Stream stream);
 void group_norm(View out, View x, View stats, View weight, View bias, float eps, bool silu, Stream stream);
 void upsample(View out, View phases, View bias, int width, Stream stream);
 
+#ifdef IRIS_PRODUCTS
+// out = x @ weight.T, of bf16, or of `quantize`'s bytes and their scales.
+void product(View out, View x, View x_scales, View weight, View weight_scales);
+// In bf16. The transposed values have a column of zeros after an odd number of keys.
+void attention(View out, View q, View k, View v_transposed, int heads, bool causal);
+#endif
+
 #ifdef IRIS_GPU
 // out = softmax(scale * x) along each row.
 void softmax(View out, View x, float scale, Stream stream);
