@@ -12,12 +12,18 @@ class Known(NamedTuple):
     about: str
 
 
-APACHE, FLUX = "Apache-2.0", "non-commercial, gated"
+APACHE, FLUX, KOMMUNITY = "Apache-2.0", "non-commercial, gated", "FLUX Kommunity, gated"
 KNOWN = {
     "klein-4b": Known("black-forest-labs/FLUX.2-klein-4B", 16.0, APACHE, "FLUX.2 klein, 4 steps"),
     "klein-4b-base": Known("black-forest-labs/FLUX.2-klein-base-4B", 16.0, APACHE, "undistilled, 50 guided steps"),
     "klein-9b": Known("black-forest-labs/FLUX.2-klein-9B", 34.7, FLUX, "the larger klein, 4 steps"),
     "klein-9b-base": Known("black-forest-labs/FLUX.2-klein-base-9B", 34.7, FLUX, "undistilled, 50 guided steps"),
+    "zimage-turbo": Known("Tongyi-MAI/Z-Image-Turbo", 32.8, APACHE, "Z-Image, 8 steps; takes no references"),
+    "zimage": Known("Tongyi-MAI/Z-Image", 20.5, APACHE, "undistilled, 50 guided steps"),
+    "flux3-klein": Known("black-forest-labs/flux-3-image-klein", 20.2, KOMMUNITY, "FLUX.3 Image Klein, 16 steps"),
+    "flux3-klein-base": Known(
+        "black-forest-labs/flux-3-image-klein-base", 20.2, KOMMUNITY, "undistilled, 50 guided steps"
+    ),
     "demo": Known("", 0.0236, "OFL-1.1", "a toy inside the package, 128x128; see below"),
 }
 DEMO = Path(__file__).with_name("demo")

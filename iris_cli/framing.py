@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -12,8 +13,7 @@ from iris_cli.pictures import label, read_mask, read_picture
 from iris_cli.request import MAX_SIDE, MIN_SIDE, Request
 
 Size = tuple[int, int]
-REFERENCE_PIXELS = 1024 * 1024
-INIT_PIXELS = 2048 * 2048  # klein is made for up to 4 megapixels
+INIT_PIXELS = 2048 * 2048  # the models are made for up to 4 megapixels
 LANCZOS = Image.Resampling.LANCZOS
 
 
@@ -36,12 +36,21 @@ class Frame:
         return image if self.init is None or self.mask is None else Image.composite(image, self.init, self.mask)
 
 
-def frame(request: Request, own_side: int, patch: int, notify: Callable[[str], None]) -> Frame:
+class Limits(NamedTuple):
+    """A model's say in the framing."""
+
+    own_side: int
+    patch: int
+    reference_pixels: int
+
+
+def frame(request: Request, limits: Limits, notify: Callable[[str], None]) -> Frame:
+    own_side, patch, reference_pixels = limits
     references = []
     for source in request.inputs:
         image = read_picture(source)
-        if (size := _within(image.size, REFERENCE_PIXELS)) != image.size:
-            notify(f"{label(source)} is scaled from {_text(image.size)} to {_text(size)}: references have 1 megapixel")
+        if (size := _within(image.size, reference_pixels)) != image.size:
+            notify(f"{label(source)} is scaled from {_text(image.size)} to {_text(size)}, as this model takes no more")
         references.append(image.resize(size, LANCZOS))
     init = None if request.init is None else read_picture(request.init)
     mask = None if request.mask is None else read_mask(request.mask)
@@ -83,8 +92,8 @@ def _output_size(request: Request, shape: Size | None, own_side: int) -> Size:
 
 
 def _reframe(image: Image.Image, size: Size, circular: tuple[bool, bool]) -> Image.Image:
-    """Change a size by less than a token. An open axis is cut, or extended with its last pixels, so that nothing
-    moves. A circular axis is resampled round its seam, since either of those would break it."""
+    """Change a size by less than a token. An open axis is cut at both ends, or extended there by a mirror
+    image. A circular axis is resampled round its seam, since either of those would break it."""
     if image.size == size:
         return image
     reach = 8  # beyond the filter's support
@@ -92,8 +101,12 @@ def _reframe(image: Image.Image, size: Size, circular: tuple[bool, bool]) -> Ima
     for axis, (old, new, wraps) in enumerate(zip(image.size, size, circular, strict=True)):
         if wraps:
             box[axis], box[axis + 2] = reach, reach + old
-        indices = np.arange(-reach, old + reach) if wraps else np.arange(new)
-        pixels = pixels.take(indices, axis=1 - axis, mode="wrap" if wraps else "clip")
+            indices = np.arange(-reach, old + reach) % old
+        elif new < old:
+            indices = np.arange(new) + (old - new) // 2
+        else:
+            indices = np.pad(np.arange(old), ((new - old) // 2, (new - old + 1) // 2), "reflect")
+        pixels = pixels.take(indices, axis=1 - axis)
     return Image.fromarray(pixels).resize(size, LANCZOS, (box[0], box[1], box[2], box[3]))
 
 

@@ -32,13 +32,13 @@ def locate(model: str | os.PathLike[str], on_event: Callback) -> Located:
 def on_disk(name: str) -> Path | None:
     """The complete model folder of that name, or None if the name is one for the hub."""
     path, short = Path(name), short_name(name)
-    if name and ((path / layout.INDEX).is_file() or (path.is_dir() and not short)):
+    if name and (layout.index_file(path).is_file() or (path.is_dir() and not short)):
         layout.check_complete(path)
         return path
     if short == "demo":
         return DEMO
     if not short and path.is_file():
-        raise IrisError(f"{name!r} is not a folder; pass the folder that holds {layout.INDEX}")
+        raise IrisError(f"{name!r} is not a folder; pass the folder that holds {layout.INDEXES[0]}")
     if not short and not HUB_ID.fullmatch(name):
         raise IrisError(f"there is no folder or model named {name!r}; pass a folder, a hub id or one of `iris models`")
     return None
@@ -49,8 +49,8 @@ def cached(repo: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        index = try_to_load_from_cache(repo, layout.INDEX)
-        if not isinstance(index, str):
+        found = (try_to_load_from_cache(repo, name) for name in layout.INDEXES)
+        if (index := next((path for path in found if isinstance(path, str)), None)) is None:
             return None
         layout.check_complete(Path(index).parent)
     except (IrisError, ValueError):  # an unfinished download, or no valid id
@@ -121,10 +121,10 @@ def _fetch(repo: str, on_event: Callback) -> Path:
     done = total = 0
     info = HfApi().model_info(repo, files_metadata=True, timeout=20)
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-    if layout.INDEX not in sizes:
-        raise IrisError(f"{repo} has no {layout.INDEX}, so it is not in diffusers' layout; pick one of `iris models`")
+    if (index := next((name for name in layout.INDEXES if name in sizes), None)) is None:
+        raise IrisError(f"{repo} has no index, so it is not in diffusers' layout; pick one of `iris models`")
     # The index comes first: it shows a gate or an unsupported model before any large file is fetched.
-    folder = Path(hf_hub_download(repo, layout.INDEX, tqdm_class=Meter)).parent
+    folder = Path(hf_hub_download(repo, index, tqdm_class=Meter)).parent
     layout.family(folder)
     needed = [name for name in sizes if any(fnmatchcase(name, pattern) for pattern in layout.NEEDED)]
     missing = sorted((name for name in needed if not (folder / name).is_file()), key=sizes.__getitem__)

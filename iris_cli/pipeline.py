@@ -16,7 +16,7 @@ from iris_cli.errors import IrisError, UsageError
 from iris_cli.events import Callback, Notice, Preview, ignore
 from iris_cli.kernels.backends import DTYPE_NAMES, open_backend
 from iris_cli.kernels.contract import F32, FLAT, Tensor, Wrap
-from iris_cli.models import circular, noise, sampler, schedules, tiling
+from iris_cli.models import circular, sampler, schedules, tiling
 from iris_cli.models.checkpoint import Weights
 from iris_cli.models.family import Scene, open_model
 from iris_cli.pictures import check_files
@@ -64,8 +64,8 @@ class Pipeline:
         metadata.remember_model(self._model.fingerprint, folder)
         if folder == DEMO:
             on_event(Notice("demo", "the demo is a toy that draws only emoji, materials and shapes; see `iris models`"))
-        if self._model.non_commercial:
-            on_event(Notice("license", f"{name} is for non-commercial use only, under {self._model.non_commercial}"))
+        if self._model.license_note:
+            on_event(Notice("license", f"{name} {self._model.license_note}"))
 
     def generate(self, request: Request, on_event: Callback | None = None, *, previews: bool = False) -> Result:
         """Make one image. `on_event` replaces the pipeline's own callback; each preview costs a decode."""
@@ -96,6 +96,8 @@ class Pipeline:
         guidance = float(request.guidance or guidance)
         if request.negative_prompt and guidance == 1:
             raise UsageError("a negative prompt has no effect at guidance 1; leave it out, or add --guidance 2 or so")
+        if request.inputs and not self._model.reference_pixels(len(request.inputs)):
+            raise UsageError(f"{self._model.name} takes no references; use --init in place of -i, or a klein model")
         strength = request.strength
         if request.init is not None and strength is None:
             strength = 0.75 if request.mask is None else 1.0
@@ -104,9 +106,10 @@ class Pipeline:
 
     def _frame(self, request: Request, emit: Callback) -> tuple[Request, framing.Frame]:
         """The request with nothing left open, and its pictures."""
-        request, vae = self._settle(request), self._model.vae
+        request, model = self._settle(request), self._model
         check_files(request)
-        frame = framing.frame(request, vae.size, vae.patch, lambda text: emit(Notice("picture", text)))
+        limits = framing.Limits(model.size, model.vae.patch, model.reference_pixels(len(request.inputs)))
+        frame = framing.frame(request, limits, lambda text: emit(Notice("picture", text)))
         (width, height), tile = frame.size, request.vae_tile_size
         if request.vae_tiling or width * height > WHOLE_PIXELS:
             tile = tile or TILE
@@ -121,7 +124,12 @@ class Pipeline:
         prompts = [request.prompt] * (given is None) + [request.negative_prompt] * (request.guidance != 1)
         unseen = {prompt: self._tokenize(prompt, timeline.emit) for prompt in prompts if prompt not in self._prompts}
         pictures = len(frame.references) + (frame.init is not None)
-        needed = ["text"] * bool(unseen) + ["encoder"] * bool(pictures) + ["transformer", "decoder"]
+        needed = (
+            ["text"] * bool(unseen)
+            + ["encoder"] * bool(pictures)
+            + ["references"] * bool(frame.references)
+            + ["transformer", "decoder"]
+        )
         weights = self._placement.load(needed, timeline)
 
         texts = ([] if given is None else [ops.upload(given)]) + self._encode_prompts(
@@ -141,7 +149,7 @@ class Pipeline:
         velocities = [circular.velocity(model, ops, transformer, text, scene) for text in texts]
         terms = list(zip((request.guidance, 1 - request.guidance), velocities, strict=False))
         sigmas = self._sigmas(request, request.steps, scene)
-        start = noise.draw(ops, request.rng, request.seed, scene.rows, scene.cols, 4 * model.vae.channels)
+        start = model.noise(ops, request.rng, request.seed, scene.rows, scene.cols)
         latent, keep = self._start(start.flatten(0, 1), clean, sigmas[0], frame)
         for step, estimate in enumerate(sampler.denoise(ops, latent, sigmas, terms, keep), 1):
             if previews and step < request.steps:

@@ -16,6 +16,7 @@ from iris_cli.models.family import Model
 from iris_cli.timeline import Timeline
 
 THREADS = 8  # one thread copies too slowly to fill the bus
+DENOISER = ("references", "transformer")  # what --quantize applies to
 
 
 class Placement:
@@ -25,6 +26,7 @@ class Placement:
         self.vae_ops = without_f16(ops)
         self.sources = {
             "text": (model.text.weights, ops),
+            "references": (model.for_references, ops),
             "transformer": (model.transformer, ops),
             "encoder": (model.vae.encoder, self.vae_ops),
             "decoder": (model.vae.decoder, self.vae_ops),
@@ -42,9 +44,12 @@ class Placement:
                 for block in (block for name in missing for block in self.layers[name][1:]):
                     block.result()
                     timeline.block()
-        return {
-            name: Weights(self.layers[name][0].result(), _Arriving(self.layers[name][1:], timeline)) for name in names
-        }
+        networks = {}
+        for name in names:
+            parts = [self.layers[part] for part in (DENOISER if name == "transformer" else [name]) if part in names]
+            stem = {key: weight for layers in parts for key, weight in layers[0].result().items()}
+            networks[name] = Weights(stem, _Arriving([block for layers in parts for block in layers[1:]], timeline))
+        return networks
 
     def _start(self, names: list[str]) -> None:
         pool = ThreadPoolExecutor(min(THREADS, cpu_count() or 1) if self.copy or not self.on_host else 1)
@@ -53,9 +58,7 @@ class Placement:
             self.layers[name] = [pool.submit(self._place, weights.stem, ops, False)]
         for name in names:
             weights, ops = self.sources[name]
-            self.layers[name] += [
-                pool.submit(self._place, block, ops, name == "transformer") for block in weights.blocks
-            ]
+            self.layers[name] += [pool.submit(self._place, block, ops, name in DENOISER) for block in weights.blocks]
         pool.shutdown(wait=False)
 
     def _place(self, layer: Layer, ops: Ops, lossy: bool) -> Layer:

@@ -82,6 +82,15 @@ def rms_norm(b: Bench, rows: int, cols: int) -> Run:
     return lambda: [b.ops.norm(x, out, 1e-6, center=False, weight=weight), x], [want, x64]
 
 
+def sandwich_norm(b: Bench, rows: int, cols: int, gated: bool = True) -> Run:
+    (x, x64), (value, value64) = b.input(rows, cols, F32), b.matrix(b.host(rows, cols, scale=300))
+    (gate, gate64), (weight, weight64) = b.matrix(b.host(1, cols, scale=20, dtype=F32)), b.input(1, cols, F32)
+    out, update = b.output(rows, cols), Update(value, gate if gated else None, weight, 1000.0)
+    x64 = x64 + (gate64.tanh() if gated else 1) * value64 / (value64.square().mean(1, True) + 1000).sqrt() * weight64
+    want = x64 / (x64.square().mean(1, True) + 1e-5).sqrt()
+    return lambda: [b.ops.norm(x, out, 1e-5, center=False, update=update), x], [want, x64]
+
+
 def add(b: Bench, rows: int, cols: int, gate_rows: int) -> Run:
     (x, x64), (value, value64) = b.input(rows, cols, F32), b.input(rows, cols)
     gate, gate64 = b.input(gate_rows, cols, F32)
@@ -96,6 +105,11 @@ def add(b: Bench, rows: int, cols: int, gate_rows: int) -> Run:
 def cast(b: Bench, rows: int, cols: int) -> Run:
     (x, x64), out = b.input(rows, cols, F32), b.output(rows, cols)
     return lambda: [b.ops.copy(x, out)], [x64]
+
+
+def fill(b: Bench, rows: int, cols: int) -> Run:
+    (x, x64), out = b.input(1, cols, F32), b.output(rows, cols, F32)
+    return lambda: [b.ops.copy(x, out)], [x64.expand(rows, -1)]
 
 
 def rope(b: Bench, rows: int, q_heads: int, k_heads: int, size: int, halves: bool) -> Run:
@@ -256,11 +270,14 @@ CASES = [
     case(linear, 130, 3300, (391,)),
     case(linear, 7, 37, (13, 6), bias=True),
     *(case(norm, *size) for norm in (layer_norm, rms_norm) for size in ((37, 3072), (5, 2560), (3, 4096), (9, 77))),
+    case(sandwich_norm, 37, 3840),
+    case(sandwich_norm, 9, 77, gated=False),
     case(add, 37, 3072, 1),
     case(add, 301, 128, 301),
     case(add, 5, 3, 1),
     case(cast, 37, 2560),
     case(cast, 300, 13),
+    case(fill, 17, 3840),
     case(rope, 37, 24, 24, 128, halves=False),
     case(rope, 19, 32, 8, 128, halves=True),
     *(case(rope, 5, 3, 2, size, halves=halves) for size in (6, 24, 320) for halves in (False, True)),
@@ -317,6 +334,7 @@ FULL_SIZE = [
     (case(attention, 16384, 16384, 1, 1, 512), 4 * 16384**2 * 512, "FLOP"),
     (case(conv, (512, 512, 256), 256), 18 * 512**2 * 256**2, "FLOP"),
     (case(layer_norm, 4608, 3072), 12 * 4608 * 3072, "B"),
+    (case(sandwich_norm, 4128, 3840), 12 * 4128 * 3840, "B"),
     (case(rope, 4608, 24, 24, 128, halves=False), 4 * 4608 * 6144, "B"),
     (case(swiglu, 4608, 9216, 3), 6 * 4608 * 9216, "B"),
     (case(group_norm, (1024, 1024, 128), 32), 6 * 1024**2 * 128, "B"),

@@ -62,10 +62,15 @@ class Wrap(NamedTuple):
 
 
 class Update(NamedTuple):
-    """A pending `x += gate * value`, which the next norm applies in its own pass over x."""
+    """A pending `x += gate * value`, which the next norm applies in its own pass over x.
+
+    With a `weight` it is `x += tanh(gate) * rms_norm(value, eps) * weight`. An absent gate is a factor of 1 in both.
+    """
 
     value: Tensor
     gate: Tensor | None = None
+    weight: Tensor | None = None
+    eps: float = 0.0
 
 
 FLAT = Wrap()
@@ -98,7 +103,7 @@ class Ops(ABC):
 
     @abstractmethod
     def place(self, weight: Weight, *, lossy: bool = False) -> Weight:
-        """A host weight in the form that this backend computes with. `lossy` lets `quantize` apply to a matrix."""
+        """A host weight in the form that this backend computes with. `lossy` lets `quantize` apply to it."""
 
     @abstractmethod
     def operand(self, rows: int, cols: int, weight: Weight) -> Operand:

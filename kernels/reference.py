@@ -63,9 +63,9 @@ class TorchOps(Ops):
             return Weight((self.upload(weight.data[None], F32),), bias)
         if first.ndim == 4:
             return Weight((self.upload(weight.data).contiguous(memory_format=torch.channels_last),), bias)
-        quantized = lossy and self.quantize
-        if self.device.type == "cpu" and not quantized:
-            return Weight(weight.parts, bias)  # still mapped, in the file's own type
+        quantized = lossy and self.quantize and bias is None  # layers with a bias are small and sensitive
+        if self.device.type == "cpu" and not quantized and first.itemsize <= self.dtype.itemsize:
+            return Weight(weight.parts, bias)  # still mapped, in the file's own type; a wider one is worth converting
         fused = self.empty(weight.rows, first.shape[1])
         for part, target in zip(weight.parts, fused.split([len(part) for part in weight.parts]), strict=True):
             self._send(part, target)
@@ -152,7 +152,11 @@ class TorchOps(Ops):
     ) -> Operand:
         assert isinstance(out, Tensor)
         if update is not None:
-            self.add(x, *update)
+            value, gate = update.value, update.gate
+            if update.weight is not None:
+                value = F.rms_norm(value.float(), x.shape[1:], eps=update.eps) * update.weight
+                gate = None if gate is None else gate.tanh()
+            self.add(x, value, gate)
         y = (F.layer_norm if center else F.rms_norm)(x, x.shape[1:], eps=eps)
         if weight is not None:
             y *= weight

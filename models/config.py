@@ -1,5 +1,6 @@
 """A checkpoint's JSON files, read so that every fault names its file and key."""
 
+import copy
 import json
 import math
 from pathlib import Path
@@ -27,6 +28,13 @@ class Config:
             value = value.get(part) if isinstance(value, dict) else None
         return default if value is None else value
 
+    def section(self, key: str) -> "Config":
+        if not isinstance(self.get(key), dict):
+            raise self.fault(key, "a JSON object")
+        section = copy.copy(self)
+        section.values = self.get(key)
+        return section
+
     def fault(self, key: str, wanted: str) -> IrisError:
         return IrisError(f"{self.path}: {key} is {json.dumps(self.get(key))[:60]}, but Iris needs {wanted}; {AGAIN}")
 
@@ -41,6 +49,13 @@ class Config:
         if not isinstance(value, list) or not value or any(type(item) is not int or item < 1 for item in value):
             raise self.fault(key, "a list of positive whole numbers")
         return tuple(value)
+
+    def axes(self, key: str, count: int, head: int) -> tuple[int, ...]:
+        """How a head's channels are shared among the rotary axes."""
+        sizes = self.sizes(key)
+        if len(sizes) != count or sum(sizes) != head or any(size % 2 for size in sizes):
+            raise self.fault(key, f"{count} even sizes that add up to {head}")
+        return sizes
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)

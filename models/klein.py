@@ -6,15 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from iris_cli.errors import IrisError
 from iris_cli.kernels.contract import F32, Operand, Ops, Tensor, Update, columns
+from iris_cli.models import layout
 from iris_cli.models.checkpoint import Layer, Table, Weights
-from iris_cli.models.config import AGAIN
+from iris_cli.models.config import Config
 from iris_cli.models.family import Model, Scene
 from iris_cli.models.positions import grid_table, timestep_embedding
 from iris_cli.models.qwen3 import Qwen3
 from iris_cli.models.sampler import Velocity
-from iris_cli.models.tokenizer import Tokenizer
 from iris_cli.models.vae import Vae
 
 TEMPLATE = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
@@ -66,6 +65,8 @@ def single_table(d: int, mlp: int, head: int) -> Table:
 
 
 class Klein(Model):
+    name = "FLUX.2 klein"
+
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.text, self.vae = Qwen3(self.parts["text_encoder"], TAPS), Vae(self.parts["vae"])
@@ -75,17 +76,10 @@ class Klein(Model):
         self.heads, head = config.size("num_attention_heads"), config.size("attention_head_dim")
         self.width = d = self.heads * head
         self.mlp = mlp = int(d * config.number("mlp_ratio", 3.0))
-        self.axes, self.theta = config.sizes("axes_dims_rope"), config.number("rope_theta", 2000)
+        self.axes, self.theta = config.axes("axes_dims_rope", 4, head), config.number("rope_theta", 2000)
         self.eps, self.time_size = config.number("eps", 1e-6), config.size("timestep_guidance_channels", 256)
-        channels, self.text_width = config.size("in_channels"), config.size("joint_attention_dim")
-        if len(self.axes) != 4 or sum(self.axes) != head or any(size % 2 for size in self.axes):
-            raise config.fault("axes_dims_rope", f"four even sizes that add up to {head}")
-        for part, fits in (
-            ("text_encoder", self.text_width == len(TAPS) * self.text.width),
-            ("vae", channels == 4 * self.vae.channels),
-        ):
-            if not fits:
-                raise IrisError(f"{folder / part} belongs to another model than {config.path}; {AGAIN}")
+        channels = config.size("in_channels")
+        self.fit(config.size("joint_attention_dim"), channels)
 
         stem = checkpoint.layer(stem_table(d, channels, self.text_width, self.time_size))
         blocks = [
@@ -98,10 +92,11 @@ class Klein(Model):
         ]
         checkpoint.finish()
         self.transformer = Weights(stem, blocks)
-        self.tokenizer = Tokenizer(folder / "tokenizer", TEMPLATE, TEXT_LENGTH, len(self.text.embedding))
-        self.distilled = bool(self.index.get("is_distilled"))
+        self.open_tokenizer(TEMPLATE, TEXT_LENGTH)
+        self.distilled = bool(Config(layout.index_file(folder)).get("is_distilled"))
+        self.shift, self.size = self.scheduler_shift(may_vary=True), self.parts["vae"].config.size("sample_size", 1024)
         if d == 4096:  # the 9B models; a folder carries no other sign of its licence
-            self.non_commercial = "the FLUX Non-Commercial License"
+            self.license_note = "is for non-commercial use only, under the FLUX Non-Commercial License"
 
     def defaults(self, distilled: bool) -> tuple[int, float]:
         return (4, 1.0) if distilled else (50, 4.0)

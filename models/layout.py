@@ -5,16 +5,19 @@ from pathlib import Path
 from iris_cli.errors import IrisError
 from iris_cli.models.config import AGAIN, Config
 
-INDEX = "model_index.json"
+INDEXES = ("model_index.json", "modular_model_index.json")
 STEMS = {"transformer": "diffusion_pytorch_model", "text_encoder": "model", "vae": "diffusion_pytorch_model"}
 # A pipeline's class name, and the module in this package whose `load` opens it.
-FAMILIES = {"Flux2KleinPipeline": "klein"}
-# All that Iris reads, as glob patterns.
+FAMILIES = {
+    "Flux2KleinPipeline": "klein",
+    "ZImagePipeline": "zimage",
+    "Flux3ModularPipeline": "flux3",
+    "Flux3DistilledModularPipeline": "flux3",
+}
+# All that Iris reads besides the index, as glob patterns.
 NEEDED = (
-    INDEX,
     "scheduler/scheduler_config.json",
-    "tokenizer/tokenizer.json",
-    "tokenizer/tokenizer_config.json",
+    *(f"{part}/{name}.json" for part in ("tokenizer", "text_encoder") for name in ("tokenizer", "tokenizer_config")),
     *(
         f"{part}/{name}"
         for part, stem in STEMS.items()
@@ -28,12 +31,21 @@ NEEDED = (
 )
 
 
+def index_file(folder: Path) -> Path:
+    return next((folder / name for name in INDEXES if (folder / name).is_file()), folder / INDEXES[0])
+
+
+def tokenizer_folder(folder: Path) -> Path:
+    """FLUX.3 keeps its tokenizer beside the text encoder."""
+    return folder / ("text_encoder" if (folder / "text_encoder/tokenizer.json").is_file() else "tokenizer")
+
+
 def family(folder: Path) -> str:
-    if not (folder / INDEX).is_file():
-        raise IrisError(f"{folder} has no {INDEX}; pass the folder that holds it, transformer/, text_encoder/ and vae/")
-    name = str(Config(folder / INDEX).get("_class_name"))
+    if not (index := index_file(folder)).is_file():
+        raise IrisError(f"{folder} has no {index.name}; pass the folder that holds it, transformer/ and vae/")
+    name = str(Config(index).get("_class_name"))
     if name not in FAMILIES:
-        raise IrisError(f"{folder / INDEX} describes a {name}, which Iris can't run; pick one of `iris models`")
+        raise IrisError(f"{index} describes a {name}, which Iris can't run; pick one of `iris models`")
     return FAMILIES[name]
 
 
@@ -56,7 +68,7 @@ def weight_files(part: Path) -> list[Path]:
 
 def check_complete(folder: Path) -> None:
     family(folder)
-    for path in (folder / "tokenizer/tokenizer.json", *(folder / part / "config.json" for part in STEMS)):
+    for path in (tokenizer_folder(folder) / "tokenizer.json", *(folder / part / "config.json" for part in STEMS)):
         if not path.is_file():
             raise IrisError(f"{path} is missing; {AGAIN}")
     for part in STEMS:

@@ -19,14 +19,18 @@ def axis_table(positions: Sequence[float], size: int, theta: float, period: floa
 
 
 @lru_cache(maxsize=8)
-def grid_table(axes: tuple[Sequence[float], ...], sizes: tuple[int, ...], theta: float, wrap: Wrap = FLAT) -> Tensor:
-    """A row for every combination of the axes' positions, the last axis fastest. Axes 1 and 2 are y and x."""
+def grid_table(
+    axes: tuple[Sequence[float], ...], sizes: tuple[int, ...], theta: float, wrap: Wrap = FLAT, pitch: float = 1.0
+) -> Tensor:
+    """A row for every combination of the axes' positions, the last axis fastest. Axes 1 and 2 are y and x,
+    whose positions are multiplied by `pitch`."""
     counts = [len(axis) for axis in axes]
-    periods = {1: counts[1] if wrap.y else None, 2: counts[2] if wrap.x else None}
+    periods = {1: pitch * counts[1] if wrap.y else None, 2: pitch * counts[2] if wrap.x else None}
     tables = []
     for index, (axis, size) in enumerate(zip(axes, sizes, strict=True)):
         shape = [count if other == index else 1 for other, count in enumerate(counts)]
-        tables.append(axis_table(axis, size, theta, periods.get(index)).view(*shape, size).expand(*counts, size))
+        positions = [position * pitch for position in axis] if index in periods else axis
+        tables.append(axis_table(positions, size, theta, periods.get(index)).view(*shape, size).expand(*counts, size))
     return torch.cat(tables, dim=-1).flatten(0, -2)
 
 

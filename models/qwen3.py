@@ -1,4 +1,4 @@
-"""Qwen3 as a text encoder: the outputs of some of its layers, side by side."""
+"""Qwen3, or Qwen3-VL's text model, as a text encoder: the outputs of some of its layers, side by side."""
 
 from collections.abc import Sequence
 
@@ -12,9 +12,15 @@ from iris_cli.models.positions import axis_table
 class Qwen3:
     def __init__(self, checkpoint: Checkpoint, taps: Sequence[int]) -> None:
         """`taps` counts layers from 1. Layers after the last tap are never read."""
-        config = checkpoint.config
-        config.require(model_type="qwen3", hidden_act="silu", attention_bias=False, use_sliding_window=False)
-        config.require(rope_scaling=None, **{"rope_parameters.rope_type": "default"})
+        config, root = checkpoint.config, "" if "embed_tokens.weight" in checkpoint.tensors else "model."
+        if config.get("model_type") == "qwen3_vl":  # on text alone its three-axis positions are the ordinary ones
+            config, root = config.section("text_config"), "model.language_model."
+        else:
+            config.require(model_type="qwen3")
+        config.require(hidden_act="silu", attention_bias=False, use_sliding_window=False)
+        config.require(
+            **{f"rope_{key}.{kind}": "default" for key in ("scaling", "parameters") for kind in ("type", "rope_type")}
+        )
         self.taps = taps
         self.width = d = config.size("hidden_size")
         self.mlp = mlp = config.size("intermediate_size")
@@ -33,19 +39,28 @@ class Qwen3:
             "mlp_in": {"mlp.gate_proj": (mlp, d), "mlp.up_proj": (mlp, d)},
             "mlp_out": {"mlp.down_proj": (d, mlp)},
         }
-        root = "" if "embed_tokens.weight" in checkpoint.tensors else "model."
         # The table stays mapped on the host: a prompt reads only its own rows.
         self.embedding = checkpoint.tensor(f"{root}embed_tokens.weight", (config.size("vocab_size"), d))
         # transformers reports the very last layer's output after the final norm, and all others without it.
         stem = checkpoint.layer({"last_norm": {"norm": (d,)}}, root) if layers == taps[-1] else {}
         self.weights = Weights(stem, [checkpoint.layer(block, f"{root}layers.{i}.") for i in range(taps[-1])])
-        checkpoint.finish("lm_head.", f"{root}norm.", *(f"{root}layers.{i}." for i in range(taps[-1], layers)))
+        checkpoint.finish(
+            "lm_head.", "model.visual.", f"{root}norm.", *(f"{root}layers.{i}." for i in range(taps[-1], layers))
+        )
 
-    def encode(self, ops: Ops, weights: Weights, ids: Sequence[int], padding: Sequence[int] = ()) -> Tensor:
+    def encode(
+        self,
+        ops: Ops,
+        weights: Weights,
+        ids: Sequence[int],
+        padding: Sequence[int] = (),
+        pad_position: int | None = None,
+    ) -> Tensor:
         """A row for each token. Rows of padding see the prompt, and nothing sees them."""
         tokens, real = len(ids) + len(padding), len(ids)
         x = ops.upload(self.embedding[torch.tensor([*ids, *padding])], F32)
-        rope = ops.upload(axis_table(range(tokens), self.head_size, self.theta), F32)
+        positions = range(tokens) if pad_position is None else [*range(real), *[pad_position] * len(padding)]
+        rope = ops.upload(axis_table(positions, self.head_size, self.theta), F32)
         out = ops.empty(tokens, len(self.taps) * self.width)
         taps = dict(zip(self.taps, columns(out, [self.width] * len(self.taps)), strict=True))
         h, y, qkv, wide, gated = (

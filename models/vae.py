@@ -1,4 +1,4 @@
-"""The FLUX.2 autoencoder, between pictures and normalised latents of 2 x 2 patches."""
+"""The FLUX.1 and FLUX.2 autoencoders, between pictures and normalised latents of 2 x 2 patches."""
 
 from collections.abc import Generator
 
@@ -82,13 +82,19 @@ class Vae:
         self.channels, self.groups = config.size("latent_channels"), config.size("norm_num_groups", 32)
         self.widths, self.depth = config.sizes("block_out_channels"), config.size("layers_per_block")
         self.patch = 2 ** len(self.widths)  # the pixels along one side of a token
-        self.size = config.size("sample_size", 1024)
         key = "decoder_block_out_channels"
         decoder_widths = config.sizes(key) if config.get(key) else self.widths
         if any(width % self.groups for width in self.widths + decoder_widths):
             raise config.fault("norm_num_groups", "a divisor of every width")
-        mean, variance = (checkpoint.tensor(f"bn.running_{n}", (4 * self.channels,)).float() for n in ("mean", "var"))
-        std = (variance + config.number("batch_norm_eps", 1e-4)).sqrt()
+        if config.get("_class_name") == "AutoencoderKL":
+            config.require(latents_mean=None, latents_std=None)
+            shift, scale = config.number("shift_factor"), config.number("scaling_factor")
+            mean, std = torch.full((4 * self.channels,), shift), torch.full((4 * self.channels,), 1 / scale)
+        else:
+            mean, variance = (
+                checkpoint.tensor(f"bn.running_{n}", (4 * self.channels,)).float() for n in ("mean", "var")
+            )
+            std = (variance + config.number("batch_norm_eps", 1e-4)).sqrt()
         self.encoder = Weights({"latent": Weight((1 / std,), -mean / std)}, self._encoder())
         self.decoder = Weights({"latent": Weight((std,), mean)}, self._decoder(decoder_widths))
         checkpoint.finish("bn.num_batches_tracked")

@@ -1,8 +1,9 @@
-"""Time Iris beside diffusers in one run, on a full-size klein 4B with random weights.
+"""Time Iris beside diffusers in one run, on a full-size model with random weights.
 
     python scripts/benchmark.py FOLDER [--only warm tiling ...]
+    python scripts/benchmark.py FOLDER --only zimage      # or flux3
 
-FOLDER is made if it doesn't exist (16 GB). On a GPU every part runs by default; on a CPU there is one, `cpu`.
+FOLDER is made if it doesn't exist (16 to 20 GB). On a GPU all of klein's parts run by default; on a CPU, `cpu` does.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from typing import Any
 import numpy as np
 import torch
 from measure import psnr
+from random_model import load_diffusers
 
 from iris_cli import Pipeline, Request
 from iris_cli.kernels.contract import FLAT, Ops
@@ -29,6 +31,7 @@ from iris_cli.models import tiling
 from iris_cli.timeline import Timeline
 
 GPU_PARTS = ("scaling", "tiling", "command", "warm", "fidelity")
+FAMILIES = ("zimage", "flux3")
 SEEDS = itertools.count()
 SCRIPT = """
 import sys, torch
@@ -81,14 +84,6 @@ def with_diffusers(pipeline: Any, side: int, steps: int = 4, guidance: float = 1
         ]
 
     return work
-
-
-def load_diffusers(folder: Path, device: str, dtype: torch.dtype = torch.bfloat16) -> Any:
-    from diffusers import DiffusionPipeline
-
-    pipeline = DiffusionPipeline.from_pretrained(folder, dtype=dtype, device_map=device)
-    pipeline.set_progress_bar_config(disable=True)
-    return pipeline
 
 
 def release() -> None:
@@ -168,7 +163,10 @@ class Benchmark:
             )
 
     def warm(self) -> None:
-        peer, fp8 = load_diffusers(self.folder, "cuda"), Pipeline(self.folder, backend="cuda", quantize="fp8")
+        peer, fp8 = (
+            load_diffusers(self.folder, "cuda", torch.bfloat16),
+            Pipeline(self.folder, backend="cuda", quantize="fp8"),
+        )
         for side in (512, 1024):
             compare(
                 f"{side} px, bf16", timed(with_iris(self.iris, side)), timed(with_diffusers(peer, side), 5), "eager"
@@ -196,7 +194,10 @@ class Benchmark:
         """Every image starts from the same f32 noise, and is scored against diffusers' in f32."""
         release()
         torch.backends.cudnn.allow_tf32 = False
-        peer, noise = load_diffusers(self.folder, "cuda"), torch.randn(1, 128, 64, 64, generator=torch.manual_seed(1))
+        peer, noise = (
+            load_diffusers(self.folder, "cuda", torch.bfloat16),
+            torch.randn(1, 128, 64, 64, generator=torch.manual_seed(1)),
+        )
         images = {}
         for name in ("diffusers bf16", "diffusers f32"):
             images[name] = peer(prompt="a cat", num_inference_steps=4, guidance_scale=1.0, latents=noise).images[0]
@@ -212,8 +213,29 @@ class Benchmark:
         for name, image in images.items():
             report(f"{name} against it", f"{psnr(image, exact):9.1f} dB")
 
+    def zimage(self) -> None:
+        peer = load_diffusers(self.folder, "cuda", torch.bfloat16)
+        work, name = with_diffusers(peer, 1024, 8, 0.0), "eager"
+        if self.compile_peer:
+            transformer, name = peer.transformer, "compiled"
+            transformer.set_attention_backend("_native_cudnn")
+            peer.vae.to(memory_format=torch.channels_last)
+            for module in (*transformer.noise_refiner, *transformer.layers, peer.vae.decoder):
+                module.compile(dynamic=False)
+        self._family("Z-Image-Turbo", timed(work, 5), name)
+
+    def flux3(self) -> None:
+        peer = load_diffusers(self.folder, "cuda", torch.bfloat16)
+        theirs = timed(lambda: peer(prompt=fresh()[0], width=1024, height=1024, output="images"), 3, 1)
+        self._family("FLUX.3 klein", theirs, "eager")
+
+    def _family(self, label: str, theirs: float, peer: str) -> None:
+        for quantize in (None, "fp8"):
+            work = with_iris(Pipeline(self.folder, backend="cuda", quantize=quantize), 1024)
+            compare(f"{label}, 1024 px, {quantize or 'bf16'}", timed(work, 5, 1), theirs, peer)
+
     def cpu(self) -> None:
-        theirs = timed(with_diffusers(load_diffusers(self.folder, "cpu"), 256), 1, 1)
+        theirs = timed(with_diffusers(load_diffusers(self.folder, "cpu", torch.bfloat16), 256), 1, 1)
         for quantize in (None, "int8"):
             gc.collect()
             work = with_iris(Pipeline(self.folder, backend="cpu", dtype="bf16", quantize=quantize), 256)
@@ -227,11 +249,13 @@ class Benchmark:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", nargs="+", choices=(*GPU_PARTS, "cpu"))
+    parser.add_argument("--only", nargs="+", choices=(*GPU_PARTS, "cpu", *FAMILIES))
     parser.add_argument("--no-compile", action="store_true", help="compare with eager diffusers alone")
     options, gpu = parser.parse_args(), torch.cuda.is_available()
     if not options.folder.exists():
-        subprocess.run([sys.executable, Path(__file__).with_name("random_model.py"), options.folder], check=True)
+        family = next((part for part in options.only or () if part in FAMILIES), "klein")
+        maker = Path(__file__).with_name("random_model.py")
+        subprocess.run([sys.executable, maker, options.folder, "--family", family], check=True)
     machine = torch.cuda.get_device_name() if gpu else torch.cpu.get_capabilities()["cpu_name"]
     print(f"{machine}, {torch.get_num_threads()} threads, torch {torch.__version__}", flush=True)
     benchmark = Benchmark(options.folder, not options.no_compile)

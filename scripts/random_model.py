@@ -1,18 +1,21 @@
-"""Have diffusers build and save a klein with random weights, at full size or with smaller widths.
+"""Have diffusers build and save a model with random weights, at full size or with smaller widths.
 
-    python scripts/random_model.py FOLDER
+    python scripts/random_model.py FOLDER [--family klein|zimage|flux3]
 
 The weights are lively on purpose: norm weights, biases and batch-norm statistics are random too, and matrices are
 scaled by their fan-in, so that a mistake in any of them shows in the picture.
 """
 
 import argparse
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import json
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import diffusers
 import torch
+import transformers
 from diffusers import AutoencoderKLFlux2, FlowMatchEulerDiscreteScheduler, Flux2KleinPipeline, Flux2Transformer2DModel
 from transformers import Qwen2Tokenizer, Qwen3Config, Qwen3ForCausalLM
 
@@ -46,7 +49,7 @@ SMALL: Sizes = {
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n"
-    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
+    "{% if enable_thinking is defined and not enable_thinking %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
 )
 WORDS = "user assistant \n\n a photo of the red green blue cat dog house on in with number"
 
@@ -85,40 +88,119 @@ def enliven(network: torch.nn.Module) -> None:
         elif tensor.ndim == 1:
             tensor.normal_(1 if name.endswith("weight") else 0, 0.2)
         elif tensor.ndim > 1:
-            tensor.normal_(0, 1 if "embed_tokens" in name else tensor[0].numel() ** -0.5)
+            tensor.normal_(0, 1 if "embed_tokens" in name or "pad_token" in name else tensor[0].numel() ** -0.5)
 
 
-@contextmanager
-def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    torch.set_default_dtype(dtype)
+def build_zimage(sizes: Sizes, tokenizer: Any, distilled: bool) -> Any:
+    text = {"vocab_size": len(tokenizer), **sizes["text_encoder"]}
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
+    latents = {"latent_channels": 16, "scaling_factor": 0.3611, "shift_factor": 0.1159}
+    return diffusers.ZImagePipeline(
+        scheduler=FlowMatchEulerDiscreteScheduler(shift=3.0 if distilled else 6.0),
+        vae=diffusers.AutoencoderKL(
+            layers_per_block=2, use_quant_conv=False, use_post_quant_conv=False, **blocks, **latents, **sizes["vae"]
+        ),
+        text_encoder=Qwen3ForCausalLM(Qwen3Config(rope_theta=1e6, tie_word_embeddings=True, **text)),
+        tokenizer=tokenizer,
+        transformer=diffusers.ZImageTransformer2DModel(cap_feat_dim=text["hidden_size"], **sizes["transformer"]),
+    )
+
+
+class Flux3Folder:
+    """FLUX.3's parts, saved as its hub repo has them: a modular index, and the tokenizer beside the text encoder."""
+
+    def __init__(self, sizes: Sizes, tokenizer: Any, distilled: bool) -> None:
+        text = {"vocab_size": len(tokenizer), **sizes["text_encoder"]}
+        pairs = text["head_dim"] // 2
+        sections = [pairs - 2 * (pairs * 5 // 16), *[pairs * 5 // 16] * 2]
+        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": sections}
+        vision = {
+            "depth": 1,
+            "hidden_size": 32,
+            "num_heads": 1,
+            "intermediate_size": 32,
+            "deepstack_visual_indexes": [],
+        }
+        config = transformers.Qwen3VLConfig(text_config=text, vision_config=vision, tie_word_embeddings=True)
+        self.tokenizer, self.distilled = tokenizer, distilled
+        self.text_encoder = transformers.Qwen3VLForConditionalGeneration(config)
+        self.transformer = diffusers.Flux3Transformer2DModel(
+            joint_attention_dim=8 * text["hidden_size"], flow_map=distilled, **sizes["transformer"]
+        )
+        self.vae = AutoencoderKLFlux2(**sizes["vae"])
+
+    def save_pretrained(self, folder: Path) -> None:
+        for part in ("text_encoder", "transformer", "vae"):
+            getattr(self, part).save_pretrained(folder / part)
+        self.tokenizer.save_pretrained(folder / "text_encoder")
+        name = "Flux3DistilledModularPipeline" if self.distilled else "Flux3ModularPipeline"
+        (folder / "modular_model_index.json").write_text(json.dumps({"_class_name": name}))
+
+
+def load_diffusers(folder: Path, device: str, dtype: torch.dtype) -> Any:
+    """diffusers' own pipeline for a folder. FLUX.3's runs without its prompt upsampler."""
+    if (folder / "model_index.json").exists():
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=dtype, device_map=device)
+    else:
+        options = {"dtype": dtype, "device_map": device}
+        transformer = diffusers.Flux3Transformer2DModel.from_pretrained(folder / "transformer", **options)
+        blocks = diffusers.Flux3DistilledAutoBlocks() if transformer.config.flow_map else diffusers.Flux3AutoBlocks()
+        blocks.sub_blocks.pop("prompt_upsampler")
+        pipeline, tokenizer = blocks.init_pipeline(), Qwen2Tokenizer.from_pretrained(folder / "text_encoder")
+        pipeline.update_components(
+            transformer=transformer,
+            vae=AutoencoderKLFlux2.from_pretrained(folder / "vae", **options),
+            text_encoder=transformers.Qwen3VLForConditionalGeneration.from_pretrained(
+                folder / "text_encoder", **options
+            ),
+        )
+        # All that it asks of a processor, whose own class would need torchvision.
+        pipeline.tokenizer = SimpleNamespace(tokenizer=tokenizer, apply_chat_template=tokenizer.apply_chat_template)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def family_sizes(family: str, small: bool) -> Sizes:
+    sizes = dict(SMALL if small else KLEIN_4B)
+    if family == "zimage":  # the classes' defaults are the published sizes
+        shrunk = {"dim": 384, "n_heads": 3, "n_kv_heads": 3, "n_layers": 2}
+        sizes["transformer"] = {"axes_lens": [1536, 512, 512], **(shrunk if small else {})}
+    if family == "flux3":
+        sizes["transformer"] = sizes["transformer"] if small else {}
+        sizes["text_encoder"] = sizes["text_encoder"] | {"num_hidden_layers": 36}
+    return sizes
+
+
+def random_pipeline(
+    sizes: Sizes, distilled: bool = True, device: str = "cpu", tokenizer: Path | None = None, family: str = "klein"
+) -> Any:
+    """In bf16, as the published weights are, and ready for `save_pretrained`."""
+    builders: dict[str, Callable[[Sizes, Any, bool], Any]] = {
+        "klein": build,
+        "zimage": build_zimage,
+        "flux3": Flux3Folder,
+    }
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.bfloat16)
     try:
-        yield
+        with torch.device(device):
+            pipeline = builders[family](sizes, make_tokenizer(source=tokenizer), distilled)
     finally:
         torch.set_default_dtype(torch.float32)
-
-
-def random_pipeline(sizes: Sizes, distilled: bool = True, device: str = "cpu", tokenizer: Path | None = None) -> Any:
-    """In bf16, as the published weights are."""
-    torch.manual_seed(0)
-    with torch.device(device), default_dtype(torch.bfloat16):
-        pipeline = build(sizes, make_tokenizer(source=tokenizer), distilled)
-    pipeline.scheduler = FlowMatchEulerDiscreteScheduler.from_config(pipeline.scheduler.config)  # back on the host
     for network in (pipeline.text_encoder, pipeline.transformer, pipeline.vae):
         enliven(network)
-    pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--small", action="store_true", help="the tests' widths, not klein 4B's")
+    parser.add_argument("--family", choices=("klein", "zimage", "flux3"), default="klein")
+    parser.add_argument("--small", action="store_true", help="the tests' widths, not the published ones")
     parser.add_argument("--tokenizer", type=Path, help="a folder with Qwen3's tokenizer.json; else a small one is made")
     options = parser.parse_args()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    random_pipeline(SMALL if options.small else KLEIN_4B, device=device, tokenizer=options.tokenizer).save_pretrained(
-        options.folder
-    )
+    sizes, device = family_sizes(options.family, options.small), "cuda" if torch.cuda.is_available() else "cpu"
+    random_pipeline(sizes, True, device, options.tokenizer, options.family).save_pretrained(options.folder)
 
 
 if __name__ == "__main__":

@@ -121,18 +121,24 @@ def write_hollow(path, keys):
         file.truncate(8 + len(text) + end)
 
 
-@needs_shared
-@pytest.mark.parametrize("repo", ["4B", "base-4B", "9B", "base-9B"])
-def test_the_published_tensor_lists(iris, tmp_path, repo):
-    folder, large = tmp_path / "model", repo.endswith("9B")
-    for source in (SHARED / "configs" / f"FLUX.2-klein-{repo}").rglob("*.json"):
-        target = folder / source.relative_to(SHARED / "configs" / f"FLUX.2-klein-{repo}")
+def hollow_copy(repo, folder, *key_lists):
+    for source in (SHARED / "configs" / repo).rglob("*.json"):
+        target = folder / source.relative_to(SHARED / "configs" / repo)
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, target)
     shutil.copyfile(SHARED / "tokenizer/tokenizer.json", folder / "tokenizer/tokenizer.json")
-    write_hollow(folder / TRANSFORMER, f"klein{9 if large else 4}b_diffusers.full_derived.json")
-    write_hollow(folder / "text_encoder/model.safetensors", f"qwen3_{8 if large else 4}b.full_derived.json")
-    write_hollow(folder / "vae/diffusion_pytorch_model.safetensors", "flux2_vae_comfy.full.json")
+    files = (TRANSFORMER, "text_encoder/model.safetensors", "vae/diffusion_pytorch_model.safetensors")
+    for name, keys in zip(files, key_lists, strict=True):
+        write_hollow(folder / name, f"{keys}.json")
+    return folder
+
+
+@needs_shared
+@pytest.mark.parametrize("repo", ["4B", "base-4B", "9B", "base-9B"])
+def test_the_published_tensor_lists(exact, tmp_path, repo):
+    large = repo.endswith("9B")
+    keys = f"klein{9 if large else 4}b_diffusers.full_derived", f"qwen3_{8 if large else 4}b.full_derived"
+    folder = hollow_copy(f"FLUX.2-klein-{repo}", tmp_path, *keys, "flux2_vae_comfy.full")
     events = []
     model = Pipeline(folder, on_event=events.append)._model
     assert (len(model.transformer.blocks), len(model.text.weights.blocks)) == (32 if large else 25, 27)

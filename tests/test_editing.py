@@ -94,7 +94,7 @@ def test_what_is_not_a_whole_picture_is_refused(iris):
 
 def framed(**settings):
     notes = []
-    return framing.frame(Request(**settings), 1024, 16, notes.append), " ".join(notes)
+    return framing.frame(Request(**settings), framing.Limits(1024, 16, 1024 * 1024), notes.append), " ".join(notes)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_references_are_extended_not_cropped():
     image = photo(70, 90)
     frame, notes = framed(inputs=[image, Image.new("RGB", (2048, 2048))])
     assert [reference.size for reference in frame.references] == [(80, 96), (1024, 1024)]
-    assert frame.references[0].crop((0, 0, 70, 90)) == image
+    assert frame.references[0].crop((5, 3, 75, 93)) == image
     assert frame.size == (70, 90)
     assert notes.count("scaled") == 1
 

@@ -55,7 +55,7 @@ class Batch:
                 try:
                     request, count, path = self._read(row)
                     self.total += count
-                    self.depends_on_model |= bool(request.negative_prompt)
+                    self.depends_on_model |= bool(request.negative_prompt or request.inputs)
                     check_files(request)
                     if named := path or self.destination.file:
                         image_formats.check_fits(request, named)

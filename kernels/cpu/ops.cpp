@@ -101,17 +101,24 @@ void combine(View out, View base, View value, View gate, View bias, float alpha,
   });
 }
 
-void norm(View out, View, View x, View value, View gate, View weight, View scale, View shift, float eps, bool center,
-          Stream) {
+void norm(View out, View, View x, Update update, View weight, View scale, View shift, float eps, bool center, Stream) {
   const int64_t n = out.cols;
+  View gate = update.gate;
+  Row bounded(n);
+  if (update.weight.data) {
+    for (int64_t i = 0; i < n; ++i)
+      bounded[i] = row_of<float>(update.weight, 0)[i] * (gate.data ? std::tanh(row_of<float>(gate, 0)[i]) : 1);
+    gate = {bounded.data(), 1, n};
+  }
   over_rows(out, [=](int64_t begin, int64_t end) {
-    Reader values(value, n), gates(gate, n, 1), weights(weight, n, 1), scales(scale, n), shifts(shift, n);
+    Reader values(update.value, n), gates(gate, n, 1), weights(weight, n, 1), scales(scale, n), shifts(shift, n);
     Row y(n);
     for (int64_t row = begin; row < end; ++row) {
       float* v = row_of<float>(x, row);
-      if (value.data) {
+      if (update.value.data) {
         const float *a = values[row], *g = gates[row];
-        SIMD for (int64_t i = 0; i < n; ++i) v[i] += g[i] * a[i];
+        const float factor = update.weight.data ? 1 / std::sqrt(mean_square(a, n, 0) + update.eps) : 1;
+        SIMD for (int64_t i = 0; i < n; ++i) v[i] += g[i] * a[i] * factor;
       }
       float mean = 0;
       if (center) {

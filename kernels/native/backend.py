@@ -33,9 +33,11 @@ class NativeOps(TorchOps):
         shift: Tensor | None = None,
         update: Update | None = None,
     ) -> Operand:
-        value, gate = update or (None, None)
+        value, gate, value_weight, value_eps = update or (None, None, None, 0.0)
         data, scales = (out.data, out.scales) if isinstance(out, Scaled) else (out, None)
-        self.library.norm(data, scales, x, value, gate, weight, scale, shift, eps, center, self._stream())
+        self.library.norm(
+            data, scales, x, value, gate, value_weight, value_eps, weight, scale, shift, eps, center, self._stream()
+        )
         return out
 
     def add(self, x: Tensor, value: Tensor, gate: Tensor | None = None, alpha: float = 1.0) -> None:

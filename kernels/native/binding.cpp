@@ -50,14 +50,16 @@ void combine(Tensor out, Optional base, Tensor value, Optional gate, Optional bi
                 alpha, stream(s));
 }
 
-void norm(Tensor out, Optional scales, Tensor x, Optional value, Optional gate, Optional weight, Optional scale,
-          Optional shift, double eps, bool center, int64_t s) {
+void norm(Tensor out, Optional scales, Tensor x, Optional value, Optional gate, Optional value_weight,
+          double value_eps, Optional weight, Optional scale, Optional shift, double eps, bool center, int64_t s) {
 #ifndef IRIS_GPU
   STD_TORCH_CHECK(!scales, "iris: only the GPU's norm quantises");
 #endif
   const View o = view(out, scales.has_value());
-  iris::norm(o, view(scales, o.rows, 1), floats(x, o), view(value, o.rows, o.cols, scales ? Type::BF16 : o.type),
-             floats(gate, o), floats(weight, o), floats(scale, o), floats(shift, o), eps, center, stream(s));
+  const iris::Update update = {view(value, o.rows, o.cols, scales ? Type::BF16 : o.type), view(gate, 1, o.cols),
+                               view(value_weight, 1, o.cols), float(value_eps)};
+  iris::norm(o, view(scales, o.rows, 1), floats(x, o), update, floats(weight, o), floats(scale, o), floats(shift, o),
+             eps, center, stream(s));
 }
 
 void quantize(Tensor out, Tensor scales, Optional lead, Optional gate, Optional up, int64_t s) {
@@ -162,8 +164,9 @@ void normals(Tensor out, int64_t seed, int64_t rows, int64_t cols, int64_t width
 
 IRIS_REGISTER(IRIS_LIBRARY) {
   m.def("combine(Tensor(a!) out, Tensor? base, Tensor value, Tensor? gate, Tensor? bias, float alpha, int s) -> ()");
-  m.def("norm(Tensor(a!) out, Tensor(b!)? scales, Tensor(c!) x, Tensor? value, Tensor? gate, Tensor? weight, "
-        "Tensor? scale, Tensor? shift, float eps, bool center, int s) -> ()");
+  m.def("norm(Tensor(a!) out, Tensor(b!)? scales, Tensor(c!) x, Tensor? value, Tensor? gate, "
+        "Tensor? value_weight, float value_eps, Tensor? weight, Tensor? scale, Tensor? shift, float eps, bool center, "
+        "int s) -> ()");
   m.def("head_norm_rope(Tensor(a!) qk, Tensor q_weight, Tensor k_weight, Tensor rope, int q_heads, float eps, "
         "bool halves, int s) -> ()");
   m.def("swiglu(Tensor(a!) out, Tensor gate, Tensor? up, int s) -> ()");

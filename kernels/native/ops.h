@@ -18,9 +18,13 @@ using Stream = void*;
 
 // out = base + alpha * gate * value + bias. `base` has out's type and may be out itself.
 void combine(View out, View base, View value, View gate, View bias, float alpha, Stream stream);
+struct Update {
+  View value, gate, weight;
+  float eps;
+};
 // On the GPU, `out` may be FP8 bytes with their `scales`.
-void norm(View out, View scales, View x, View value, View gate, View weight, View scale, View shift, float eps,
-          bool center, Stream stream);
+void norm(View out, View scales, View x, Update update, View weight, View scale, View shift, float eps, bool center,
+          Stream stream);
 void head_norm_rope(View qk, View q_weight, View k_weight, View rope, int q_heads, float eps, bool halves,
                     Stream stream);
 void swiglu(View out, View gate, View up, Stream stream);

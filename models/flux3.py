@@ -1,0 +1,183 @@
+"""FLUX.3 Image Klein: text, image and references each run their own blocks, then joint ones. All blocks are alike."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from iris_cli.kernels.contract import F32, Operand, Ops, Tensor, Update, columns
+from iris_cli.models.checkpoint import Layer, Table, Weights
+from iris_cli.models.family import Model, Scene
+from iris_cli.models.positions import grid_table, timestep_embedding
+from iris_cli.models.qwen3 import Qwen3
+from iris_cli.models.sampler import Velocity
+from iris_cli.models.vae import Vae
+
+TEMPLATE = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+TEXT_LENGTH = 8192
+MULTIPLE = 80  # the prompt is padded to it, and the transformer attends to the padding
+PAD_POSITION = 1  # of every padding token, inside the text encoder
+TAPS = range(4, 33, 4)
+SHIFT = 6.93
+PITCH = 0.5  # between neighbouring image tokens, on the rotary axes
+
+
+def mode_table(mode: str, theirs: str, d: int, inputs: int) -> Table:
+    """A mode's way in, and its shift, scale and gate: for its own blocks, and then for the joint ones."""
+    return {
+        f"{mode}.embed": {"context_embedder" if mode == "text" else f"x_embedders.{theirs}": (d, inputs)},
+        f"{mode}.modulation": {
+            f"{kind}_stream_modulations.{theirs}.linear": (3 * d, d) for kind in ("early", "single")
+        },
+    }
+
+
+def time_table(ours: str, theirs: str, d: int, size: int) -> Table:
+    return {f"{ours}_in": {f"{theirs}.linear_1": (d, size)}, f"{ours}_out": {f"{theirs}.linear_2": (d, d)}}
+
+
+def block_table(d: int, mlp: int, head: int, mode: str) -> Table:
+    return {
+        f"{mode}.in": {**{f"attn.to_{part}": (d, d) for part in "qkv"}, "ff.linear_in": (2 * mlp, d)},
+        "q_norm": {"attn.norm_q": (head,)},
+        "k_norm": {"attn.norm_k": (head,)},
+        "attention_out": {"attn.to_out.0": (d, d)},
+        "mlp_out": {"ff.linear_out": (d, mlp)},
+    }
+
+
+class Flux3(Model):
+    name = "FLUX.3"
+    shift = SHIFT
+    license_note = "is under the FLUX Kommunity License, which limits commercial use"
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.text, self.vae = Qwen3(self.parts["text_encoder"], TAPS), Vae(self.parts["vae"])
+        checkpoint = self.parts["transformer"]
+        config = checkpoint.config
+        self.heads, head = config.size("num_attention_heads", 24), config.size("attention_head_dim")
+        self.width = d = self.heads * head
+        self.mlp = int(d * config.number("mlp_ratio", 3.0))
+        self.axes, self.theta = config.axes("axes_dims_rope", 4, head), config.number("rope_theta", 10000)
+        self.eps, self.time_size = config.number("eps", 1e-6), config.size("timestep_channels", 256)
+        channels, self.distilled = config.size("in_channels", 128), bool(config.get("flow_map"))
+        config.require(cond_in_channels=channels)
+        self.fit(config.size("joint_attention_dim"), channels)
+
+        def blocks(mode: str, prefix: str, count: str = "num_layers") -> list[Layer]:
+            table = block_table(d, self.mlp, head, mode)
+            return [checkpoint.layer(table, f"{prefix}.{i}.") for i in range(config.size(count))]
+
+        table = {
+            **mode_table("text", "txt", d, self.text_width),
+            **mode_table("image", "image", d, channels),
+            **time_table("time", "timestep_embedder", d, self.time_size),
+            **(time_table("target", "target_timestep_embedder", d, self.time_size) if self.distilled else {}),
+            "last_modulation": {"norm_out.linear": (2 * d, d)},
+            "out": {"proj_out": (channels, d)},
+        }
+        own = blocks("text", "txt_mode_blocks") + blocks("image", "mode_blocks.image")
+        self.transformer = Weights(
+            checkpoint.layer(table), own + blocks("all", "single_transformer_blocks", "num_single_layers")
+        )
+        stem = checkpoint.layer(mode_table("references", "image_cond", d, channels))
+        self.for_references = Weights(stem, blocks("references", "mode_blocks.image_cond"))
+        checkpoint.finish()
+        self.open_tokenizer(TEMPLATE, TEXT_LENGTH)
+
+    def defaults(self, distilled: bool) -> tuple[int, float]:
+        return (16, 1.0) if distilled else (50, 3.5)
+
+    def reference_pixels(self, count: int) -> int:
+        return 2048 * 2048 if count == 1 else 1024 * 1024
+
+    def encode_text(self, ops: Ops, weights: Weights, ids: Sequence[int]) -> Tensor:
+        padding = min(-len(ids) % MULTIPLE, TEXT_LENGTH - len(ids))
+        return self.text.encode(ops, weights, ids, [self.tokenizer.pad] * padding, PAD_POSITION)
+
+    def velocity(self, ops: Ops, weights: Weights, text: Tensor, scene: Scene) -> Velocity:
+        tables = [grid_table(((0,), (0,), (0,), range(len(text))), self.axes, self.theta)]
+        for index, (rows, cols) in enumerate(scene.grids()):
+            tables.append(grid_table(((0,), rows, cols, (-index,)), self.axes, self.theta, scene.wrap, PITCH))
+        rope = ops.upload(torch.cat(tables), F32)
+        start, end = len(text), len(text) + scene.rows * scene.cols
+        spans = {"text": slice(0, start), "image": slice(start, end)}
+        if scene.references:
+            spans["references"] = slice(end, len(rope))
+
+        embedded = ops.empty(len(rope), self.width, dtype=F32)  # all but the image's rows
+        ops.linear(text, weights.stem["text.embed"], embedded[:start])
+        for reference in scene.references:
+            tokens = reference.flatten(0, 1)
+            start, end = end, end + len(tokens)
+            ops.linear(
+                ops.copy(tokens, ops.empty(*tokens.shape)), weights.stem["references.embed"], embedded[start:end]
+            )
+
+        def predict(latent: Tensor, sigma: float, target: float) -> Tensor:
+            x = ops.copy(embedded, ops.empty(*embedded.shape, dtype=F32))
+            ops.linear(ops.copy(latent, ops.empty(*latent.shape)), weights.stem["image.embed"], x[spans["image"]])
+            return self._forward(ops, weights, rope, spans, x, self._times(ops, weights.stem, sigma, target))
+
+        return predict
+
+    def _times(self, ops: Ops, stem: Layer, sigma: float, target: float) -> Tensor:
+        """A row for the image, and one for text and references, which are clean. A flow map adds its target level."""
+
+        def embed(name: str, *levels: float) -> Tensor:
+            h = ops.upload(torch.cat([timestep_embedding(1000 * level, self.time_size) for level in levels]))
+            h = ops.linear(h, stem[f"{name}_in"])
+            return ops.linear(ops.swiglu(h, None, h), stem[f"{name}_out"])
+
+        times = embed("time", sigma, 0)
+        if "target_in" in stem:
+            ops.add(times, embed("target", target, target))
+        ops.swiglu(times, None, times)
+        return times
+
+    def _forward(
+        self, ops: Ops, weights: Weights, rope: Tensor, spans: dict[str, slice], x: Tensor, times: Tensor
+    ) -> Tensor:
+        stem, d = weights.stem, self.width
+
+        def modulation(time: Tensor, name: str) -> list[Tensor]:
+            rows = stem[name].rows
+            return columns(ops.linear(time, stem[name], ops.empty(1, rows, dtype=F32)), [d] * (rows // d))
+
+        vectors = {
+            mode: modulation(times[:1] if mode == "image" else times[1:], f"{mode}.modulation") for mode in spans
+        }
+        pending: dict[str, Update] = {}
+        for w in weights.blocks:
+            name = next(name for name in (*spans, "all") if f"{name}.in" in w)
+            rows = spans.get(name, slice(0, len(x)))
+            parts = spans if name == "all" else {name: slice(None)}
+            own = {mode: vectors[mode][3:] if name == "all" else vectors[mode][:3] for mode in parts}
+            h = ops.operand(rows.stop - rows.start, d, w[f"{name}.in"])
+            for mode, part in parts.items():
+                shift, scale, _ = own[mode]
+                ops.norm(
+                    x[spans[mode]], h[part], self.eps, center=True, scale=scale, shift=shift, update=pending.get(mode)
+                )
+            y = self._block(ops, w, name, h, rope[rows])
+            pending |= {mode: Update(y[part], own[mode][2]) for mode, part in parts.items()}
+
+        image, (scale, shift) = x[spans["image"]], modulation(times[:1], "last_modulation")
+        h = ops.norm(
+            image, ops.empty(*image.shape), self.eps, center=True, scale=scale, shift=shift, update=pending["image"]
+        )
+        return ops.linear(h, stem["out"], ops.empty(len(image), stem["out"].rows, dtype=F32))
+
+    def _block(self, ops: Ops, w: Layer, name: str, h: Operand, rope: Tensor) -> Tensor:
+        d, wide = self.width, ops.linear(h, w[f"{name}.in"])
+        q, k, v, gate, up = columns(wide, [d, d, d, self.mlp, self.mlp])
+        ops.head_norm_rope(
+            wide[:, : 2 * d], self.heads, w["q_norm"].data, w["k_norm"].data, rope, self.eps, halves=False
+        )
+        y = ops.linear(ops.attention(q, k, v, self.heads), w["attention_out"])
+        ops.add(y, ops.linear(ops.swiglu(gate, up, ops.operand(len(h), self.mlp, w["mlp_out"])), w["mlp_out"]))
+        return y
+
+
+load = Flux3

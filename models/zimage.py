@@ -1,0 +1,185 @@
+"""Z-Image: image and caption rows are refined apart, then run together through one stack of blocks."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from iris_cli.kernels.contract import F32, Operand, Ops, Tensor, Update, Weight, columns
+from iris_cli.models import noise
+from iris_cli.models.checkpoint import Layer, Table, Weights
+from iris_cli.models.family import Model, Scene
+from iris_cli.models.positions import grid_table, timestep_embedding
+from iris_cli.models.qwen3 import Qwen3
+from iris_cli.models.sampler import Velocity
+from iris_cli.models.vae import Vae
+
+TEMPLATE = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+TEXT_LENGTH = 512
+MULTIPLE = 32  # image and caption are each padded to it with a learned token, which is attended to
+HEAD_EPS, LAST_EPS = 1e-5, 1e-6
+TURBO_SHIFT = 3.0
+# Real weights overflow f16 in these two products. An RMS norm follows each, so their inputs can be scaled down freely.
+F16_SCALES = {"attention_out": 1 / 16, "mlp_out": 1 / 128}
+
+
+def stem_table(d: int, patch: int, text: int, time: int) -> Table:
+    return {
+        "image_in": {"all_x_embedder.2-1": (d, patch)},
+        "text_in": {"cap_embedder.1": (d, text)},
+        "time_in": {"t_embedder.mlp.0": (1024, 256)},
+        "time_out": {"t_embedder.mlp.2": (time, 1024)},
+        "modulation": {"all_final_layer.2-1.adaLN_modulation.1": (d, time)},
+        "out": {"all_final_layer.2-1.linear": (patch, d)},
+    }
+
+
+def block_table(d: int, mlp: int, head: int, rows: str) -> Table:
+    """`rows` says what the block runs on: image, text or all."""
+    return {
+        f"{rows}.qkv": {f"attention.to_{part}": (d, d) for part in "qkv"},
+        "q_norm": {"attention.norm_q": (head,)},
+        "k_norm": {"attention.norm_k": (head,)},
+        "attention_out": {"attention.to_out.0": (d, d)},
+        "mlp_in": {"feed_forward.w1": (mlp, d), "feed_forward.w3": (mlp, d)},
+        "mlp_out": {"feed_forward.w2": (d, mlp)},
+        "before_attention": {"attention_norm1": (d,)},
+        "after_attention_out": {"attention_norm2": (d,)},
+        "before_mlp": {"ffn_norm1": (d,)},
+        "after_mlp_out": {"ffn_norm2": (d,)},
+    }
+
+
+class ZImage(Model):
+    name = "Z-Image"
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        encoder, checkpoint = self.parts["text_encoder"], self.parts["transformer"]
+        self.text = Qwen3(encoder, [encoder.config.size("num_hidden_layers", least=2) - 1])
+        self.vae = Vae(self.parts["vae"])
+        config = checkpoint.config
+        self.width, self.heads = d, heads = config.size("dim"), config.size("n_heads")
+        config.require(all_patch_size=[2], all_f_patch_size=[1], qk_norm=True, n_kv_heads=heads, siglip_feat_dim=None)
+        self.mlp, time = int(d / 3 * 8), min(d, 256)
+        self.axes, self.theta = config.axes("axes_dims", 3, d // heads), config.number("rope_theta")
+        self.eps, self.time_scale = config.number("norm_eps"), config.number("t_scale")
+        patch = 4 * config.size("in_channels")
+        self.fit(config.size("cap_feat_dim"), patch)
+
+        stem = checkpoint.layer(stem_table(d, patch, self.text_width, time), bias=True)
+        stem |= checkpoint.layer({"text_norm": {"cap_embedder.0": (self.text_width,)}})
+        for ours, theirs in (("image_pad", "x_pad_token"), ("text_pad", "cap_pad_token")):
+            stem[ours] = Weight((checkpoint.tensor(theirs, (1, d))[0],))
+        # Its patches run row, column, channel, and it predicts minus the velocity. Both fold into two small layers.
+        order, first, last = torch.arange(patch).view(4, -1).T.flatten(), stem["image_in"], stem["out"]
+        assert last.bias is not None
+        stem["image_in"] = Weight((first.data[:, order],), first.bias)
+        stem["out"] = Weight((-last.data[order],), -last.bias[order])
+
+        blocks = []
+        for prefix, rows, count in (
+            ("context_refiner", "text", "n_refiner_layers"),
+            ("noise_refiner", "image", "n_refiner_layers"),
+            ("layers", "all", "n_layers"),
+        ):
+            for i in range(config.size(count)):
+                blocks.append(checkpoint.layer(block_table(d, self.mlp, d // heads, rows), f"{prefix}.{i}."))
+                if rows != "text":
+                    table = {"modulation": {"adaLN_modulation.0": (4 * d, time)}}
+                    blocks[-1] |= checkpoint.layer(table, f"{prefix}.{i}.", bias=True)
+        checkpoint.finish()
+        self.transformer = Weights(stem, blocks)
+        self.open_tokenizer(TEMPLATE, TEXT_LENGTH)
+        # Only the scheduler's shift tells the two apart. iris.c's download has no scheduler, and is always Turbo.
+        self.shift = self.scheduler_shift(may_vary=False) or TURBO_SHIFT
+        self.distilled = self.shift == TURBO_SHIFT
+
+    def defaults(self, distilled: bool) -> tuple[int, float]:
+        return (8, 1.0) if distilled else (50, 5.0)  # its makers' scale of 4 counts from 0, and ours from 1
+
+    def reference_pixels(self, count: int) -> int:
+        return 0
+
+    def noise(self, ops: Ops, rng: str, seed: int, rows: int, cols: int) -> Tensor:
+        return ops.patchify(noise.draw(ops, rng, seed, 2 * rows, 2 * cols, self.vae.channels))
+
+    def encode_text(self, ops: Ops, weights: Weights, ids: Sequence[int]) -> Tensor:
+        return self.text.encode(ops, weights, ids)
+
+    def velocity(self, ops: Ops, weights: Weights, text: Tensor, scene: Scene) -> Velocity:
+        stem, padded = weights.stem, len(text) + -len(text) % MULTIPLE
+        image = grid_table(((padded + 1,), *scene.grids()[0]), self.axes, self.theta, scene.wrap)
+        origin = grid_table(((0,), (0,), (0,)), self.axes, self.theta).expand(-len(image) % MULTIPLE, -1)
+        caption = grid_table((range(1, padded + 1), (0,), (0,)), self.axes, self.theta)
+        rope = ops.upload(torch.cat([image, origin, caption]), F32)
+
+        wide = ops.copy(text, ops.empty(*text.shape, dtype=F32))
+        h = ops.norm(wide, ops.empty(*text.shape), self.eps, center=False, weight=stem["text_norm"].data)
+        embedded = _embed(ops, h, stem["text_in"], stem["text_pad"], ops.empty(padded, self.width, dtype=F32))
+        return lambda latent, sigma, _: self._forward(ops, weights, rope, embedded, latent, sigma)
+
+    def _forward(self, ops: Ops, weights: Weights, rope: Tensor, text: Tensor, latent: Tensor, sigma: float) -> Tensor:
+        stem, x, split = weights.stem, ops.empty(len(rope), self.width, dtype=F32), len(rope) - len(text)
+        time = ops.linear(ops.upload(timestep_embedding(self.time_scale * (1 - sigma), 256)), stem["time_in"])
+        time = ops.linear(ops.swiglu(time, None, time), stem["time_out"])
+        _embed(ops, ops.copy(latent, ops.empty(*latent.shape)), stem["image_in"], stem["image_pad"], x[:split])
+        ops.copy(text, x[split:])
+
+        spans = {"image": slice(split), "text": slice(split, None), "all": slice(None)}
+        pending: dict[str, Update] = {}
+        for w in weights.blocks:
+            name = next(name for name in spans if f"{name}.qkv" in w)
+            if name == "all" and name not in pending:  # the refiners' last updates, each on its own rows
+                for part, update in pending.items():
+                    ops.norm(x[spans[part]], ops.empty(*update.value.shape), self.eps, center=False, update=update)
+            rows = spans[name]
+            pending[name] = self._block(ops, w, w[f"{name}.qkv"], x[rows], rope[rows], time, pending.get(name))
+
+        count, update = len(latent), pending["all"]
+        scale = ops.linear(ops.swiglu(time, None, time), stem["modulation"], ops.empty(1, self.width, dtype=F32))
+        h, update = ops.empty(count, self.width), update._replace(value=update.value[:count])
+        ops.norm(x[:count], h, LAST_EPS, center=True, scale=scale, update=update)
+        return ops.linear(h, stem["out"], ops.empty(*latent.shape, dtype=F32))
+
+    def _block(
+        self, ops: Ops, w: Layer, qkv: Weight, x: Tensor, rope: Tensor, time: Tensor, update: Update | None
+    ) -> Update:
+        d, mlp, scales = self.width, self.mlp, F16_SCALES if ops.dtype == torch.float16 else {}
+        vectors: Sequence[Tensor | None] = [None] * 4
+        if "modulation" in w:
+            vectors = columns(ops.linear(time, w["modulation"], ops.empty(1, 4 * d, dtype=F32)), [d] * 4)
+        attention_scale, attention_gate, mlp_scale, mlp_gate = vectors
+
+        def widen(norm: str, weight: Weight, scale: Tensor | None, update: Update | None) -> Tensor:
+            h = ops.operand(len(x), d, weight)
+            ops.norm(x, h, self.eps, center=False, weight=w[norm].data, scale=scale, update=update)
+            return ops.linear(h, weight)
+
+        def shrunk(name: str, y: Tensor) -> Tensor:
+            if name in scales:
+                ops.add(y, y, alpha=scales[name] - 1)
+            return y
+
+        def narrow(name: str, h: Operand, gate: Tensor | None) -> Update:
+            return Update(ops.linear(h, w[name]), gate, w[f"after_{name}"].data, self.eps * scales.get(name, 1) ** 2)
+
+        wide = widen("before_attention", qkv, attention_scale, update)
+        ops.head_norm_rope(
+            wide[:, : 2 * d], self.heads, w["q_norm"].data, w["k_norm"].data, rope, HEAD_EPS, halves=False
+        )
+        q, k, v = columns(wide, [d] * 3)
+        update = narrow("attention_out", shrunk("attention_out", ops.attention(q, k, v, self.heads)), attention_gate)
+        gate, up = columns(widen("before_mlp", w["mlp_in"], mlp_scale, update), [mlp] * 2)
+        gated = ops.swiglu(gate, shrunk("mlp_out", up), ops.operand(len(x), mlp, w["mlp_out"]))
+        return narrow("mlp_out", gated, mlp_gate)
+
+
+def _embed(ops: Ops, h: Operand, weight: Weight, pad: Weight, out: Tensor) -> Tensor:
+    ops.linear(h, weight, out[: len(h)])
+    if len(out) > len(h):
+        ops.copy(pad.data, out[len(h) :])
+    return out
+
+
+load = ZImage
