@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from iris_cli.kernels.contract import F32, Operand, Ops, Tensor, Update, columns
+from iris_cli.kernels.contract import F32, Operand, Ops, Tensor, Update, Weight, columns
 from iris_cli.models import layout
 from iris_cli.models.checkpoint import Layer, Table, Weights
 from iris_cli.models.config import Config
@@ -91,6 +91,8 @@ class Klein(Model):
             for i in range(config.size(count, least=0))
         ]
         checkpoint.finish()
+        if blocks and "in" in (last := blocks[-1]):  # only the image's rows leave it, so only they need its MLP
+            last["qkv"], last["mlp_in"] = (Weight((part,)) for part in last.pop("in").data.split([3 * d, 2 * mlp]))
         self.transformer = Weights(stem, blocks)
         self.open_tokenizer(TEMPLATE, TEXT_LENGTH)
         self.distilled = bool(Config(layout.index_file(folder)).get("is_distilled"))
@@ -150,19 +152,19 @@ class Forward:
             Stream("image", slice(len(text), None), vectors[6:12]),
         ]
         pending: list[tuple[slice, Update | None]] = [(stream.rows, None) for stream in streams]
+        image = slice(len(text), len(text) + len(latent))
         for w in weights.blocks:
-            if "in" in w:
-                h = ops.operand(len(self.x), self.model.width, w["in"])
-                for rows, update in pending:
-                    self.norm(rows, h[rows], update, shift, scale)
-                pending = [(slice(None), Update(self.single(w, h), gate))]
-            else:
+            if "out" not in w:
                 pending = self.double(w, streams, [update for _, update in pending])
+                continue
+            h = ops.operand(len(self.x), self.model.width, w["in" if "in" in w else "qkv"])
+            for rows, update in pending:
+                self.norm(rows, h[rows], update, shift, scale)
+            rows = slice(None) if "in" in w else image
+            pending = [(rows, Update(self.single(w, h, rows), gate))]
 
-        (rows, update), image = pending[-1], slice(len(text), len(text) + len(latent))
-        if update is not None:
-            skipped = len(text) - (rows.start or 0)
-            update = Update(update.value[skipped : skipped + len(latent)], update.gate)
+        update = pending[-1][1]  # of the rows from the image's first on
+        update = update and Update(update.value[: len(latent)], update.gate)
         h = self.norm(image, ops.empty(len(latent), self.model.width), update, last_shift, last_scale)
         return ops.linear(h, stem["out"], ops.empty(*latent.shape, dtype=F32))
 
@@ -198,13 +200,15 @@ class Forward:
             pending.append((rows, Update(y, mlp_gate)))
         return pending
 
-    def single(self, w: Layer, h: Operand) -> Tensor:
+    def single(self, w: Layer, h: Operand, rows: slice) -> Tensor:
+        """The block's output for these rows."""
         ops, d, mlp = self.ops, self.model.width, self.model.mlp
-        wide = ops.linear(h, w["in"])
-        q, k, v, gate, up = columns(wide, [d, d, d, mlp, mlp])
+        wide = ops.linear(h, w["in" if "in" in w else "qkv"])
+        gate, up = columns(wide[:, 3 * d :] if "in" in w else ops.linear(h[rows], w["mlp_in"]), [mlp] * 2)
         self.rotate(wide, slice(None), w)
-        attended = ops.attention(q, k, v, self.model.heads)
-        return ops.linear(ops.swiglu(gate, up, ops.operand(len(h), d + mlp, w["out"]), attended), w["out"])
+        q, k, v = columns(wide, [d] * 3)
+        attended = ops.attention(q, k, v, self.model.heads)[rows]
+        return ops.linear(ops.swiglu(gate, up, ops.operand(len(gate), d + mlp, w["out"]), attended), w["out"])
 
 
 load = Klein
