@@ -1,6 +1,7 @@
 """Z-Image: image and caption rows are refined apart, then run together through one stack of blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -23,21 +24,21 @@ TURBO_SHIFT = 3.0
 F16_SCALES = {"attention_out": 1 / 16, "mlp_out": 1 / 128}
 
 
-def stem_table(d: int, patch: int, text: int, time: int) -> Table:
+def stem_table(d: int, patch: int, text: int, time: int, modulated: Iterable[str]) -> Table:
     return {
         "image_in": {"all_x_embedder.2-1": (d, patch)},
         "text_in": {"cap_embedder.1": (d, text)},
         "time_in": {"t_embedder.mlp.0": (1024, 256)},
         "time_out": {"t_embedder.mlp.2": (time, 1024)},
-        "modulation": {"all_final_layer.2-1.adaLN_modulation.1": (d, time)},
+        "modulation": {f"{block}.adaLN_modulation.0": (4 * d, time) for block in modulated},  # one product a step
+        "last_modulation": {"all_final_layer.2-1.adaLN_modulation.1": (d, time)},
         "out": {"all_final_layer.2-1.linear": (patch, d)},
     }
 
 
-def block_table(d: int, mlp: int, head: int, rows: str) -> Table:
-    """`rows` says what the block runs on: image, text or all."""
+def block_table(d: int, mlp: int, head: int) -> Table:
     return {
-        f"{rows}.qkv": {f"attention.to_{part}": (d, d) for part in "qkv"},
+        "qkv": {f"attention.to_{part}": (d, d) for part in "qkv"},
         "q_norm": {"attention.norm_q": (head,)},
         "k_norm": {"attention.norm_k": (head,)},
         "attention_out": {"attention.to_out.0": (d, d)},
@@ -67,7 +68,12 @@ class ZImage(Model):
         patch = 4 * config.size("in_channels")
         self.fit(config.size("cap_feat_dim"), patch)
 
-        stem = checkpoint.layer(stem_table(d, patch, self.text_width, time), bias=True)
+        self.refiners = config.size("n_refiner_layers")
+        counts = {"context_refiner": self.refiners, "noise_refiner": self.refiners, "layers": config.size("n_layers")}
+        names = (f"{prefix}.{i}" for prefix, count in counts.items() for i in range(count))
+        blocks = {name: checkpoint.layer(block_table(d, self.mlp, d // heads), f"{name}.") for name in names}
+        modulated = list(blocks)[self.refiners :]
+        stem = checkpoint.layer(stem_table(d, patch, self.text_width, time, modulated), bias=True)
         stem |= checkpoint.layer({"text_norm": {"cap_embedder.0": (self.text_width,)}})
         for ours, theirs in (("image_pad", "x_pad_token"), ("text_pad", "cap_pad_token")):
             stem[ours] = Weight((checkpoint.tensor(theirs, (1, d))[0],))
@@ -77,19 +83,8 @@ class ZImage(Model):
         stem["image_in"] = Weight((first.data[:, order],), first.bias)
         stem["out"] = Weight((-last.data[order],), -last.bias[order])
 
-        blocks = []
-        for prefix, rows, count in (
-            ("context_refiner", "text", "n_refiner_layers"),
-            ("noise_refiner", "image", "n_refiner_layers"),
-            ("layers", "all", "n_layers"),
-        ):
-            for i in range(config.size(count)):
-                blocks.append(checkpoint.layer(block_table(d, self.mlp, d // heads, rows), f"{prefix}.{i}."))
-                if rows != "text":
-                    table = {"modulation": {"adaLN_modulation.0": (4 * d, time)}}
-                    blocks[-1] |= checkpoint.layer(table, f"{prefix}.{i}.", bias=True)
         checkpoint.finish()
-        self.transformer = Weights(stem, blocks)
+        self.transformer = Weights(stem, list(blocks.values()))
         self.open_tokenizer(TEMPLATE, TEXT_LENGTH)
         # Only the scheduler's shift tells the two apart. iris.c's download has no scheduler, and is always Turbo.
         self.shift = self.scheduler_shift(may_vary=False) or TURBO_SHIFT
@@ -117,38 +112,55 @@ class ZImage(Model):
         wide = ops.copy(text, ops.empty(*text.shape, dtype=F32))
         h = ops.norm(wide, ops.empty(*text.shape), self.eps, center=False, weight=stem["text_norm"].data)
         embedded = _embed(ops, h, stem["text_in"], stem["text_pad"], ops.empty(padded, self.width, dtype=F32))
-        return lambda latent, sigma, _: self._forward(ops, weights, rope, embedded, latent, sigma)
+        refined = False
 
-    def _forward(self, ops: Ops, weights: Weights, rope: Tensor, text: Tensor, latent: Tensor, sigma: float) -> Tensor:
-        stem, x, split = weights.stem, ops.empty(len(rope), self.width, dtype=F32), len(rope) - len(text)
+        def predict(latent: Tensor, sigma: float, target: float) -> Tensor:
+            nonlocal refined
+            blocks = iter(weights.blocks)
+            update = None
+            for w in islice(blocks, self.refiners):  # the caption's refiners don't depend on the step
+                if not refined:
+                    update = self._block(ops, w, embedded, rope[-padded:], [None] * 4, update)
+            self._apply(ops, embedded, update)
+            refined = True
+            return self._forward(ops, stem, blocks, rope, embedded, latent, sigma)
+
+        return predict
+
+    def _apply(self, ops: Ops, x: Tensor, update: Update | None) -> None:
+        """Add an update that no block's norm is going to."""
+        if update is not None:
+            ops.norm(x, ops.empty(*x.shape), self.eps, center=False, update=update)
+
+    def _forward(
+        self, ops: Ops, stem: Layer, blocks: Iterable[Layer], rope: Tensor, text: Tensor, latent: Tensor, sigma: float
+    ) -> Tensor:
+        d, count, split = self.width, len(latent), len(rope) - len(text)
         time = ops.linear(ops.upload(timestep_embedding(self.time_scale * (1 - sigma), 256)), stem["time_in"])
         time = ops.linear(ops.swiglu(time, None, time), stem["time_out"])
+        vectors = ops.linear(time, stem["modulation"], ops.empty(1, stem["modulation"].rows, dtype=F32))
+        x = ops.empty(len(rope), d, dtype=F32)
         _embed(ops, ops.copy(latent, ops.empty(*latent.shape)), stem["image_in"], stem["image_pad"], x[:split])
         ops.copy(text, x[split:])
 
-        spans = {"image": slice(split), "text": slice(split, None), "all": slice(None)}
-        pending: dict[str, Update] = {}
-        for w in weights.blocks:
-            name = next(name for name in spans if f"{name}.qkv" in w)
-            if name == "all" and name not in pending:  # the refiners' last updates, each on its own rows
-                for part, update in pending.items():
-                    ops.norm(x[spans[part]], ops.empty(*update.value.shape), self.eps, center=False, update=update)
-            rows = spans[name]
-            pending[name] = self._block(ops, w, w[f"{name}.qkv"], x[rows], rope[rows], time, pending.get(name))
+        update = None
+        for index, w in enumerate(blocks):
+            rows = slice(split if index < self.refiners else None)
+            if index == self.refiners:
+                self._apply(ops, x[:split], update)
+                update = None
+            own = columns(vectors[:, 4 * d * index :], [d] * 4)
+            update = self._block(ops, w, x[rows], rope[rows], own, update)
 
-        count, update = len(latent), pending["all"]
-        scale = ops.linear(ops.swiglu(time, None, time), stem["modulation"], ops.empty(1, self.width, dtype=F32))
-        h, update = ops.empty(count, self.width), update._replace(value=update.value[:count])
-        ops.norm(x[:count], h, LAST_EPS, center=True, scale=scale, update=update)
+        scale = ops.linear(ops.swiglu(time, None, time), stem["last_modulation"], ops.empty(1, d, dtype=F32))
+        update = update and update._replace(value=update.value[:count])
+        h = ops.norm(x[:count], ops.empty(count, d), LAST_EPS, center=True, scale=scale, update=update)
         return ops.linear(h, stem["out"], ops.empty(*latent.shape, dtype=F32))
 
     def _block(
-        self, ops: Ops, w: Layer, qkv: Weight, x: Tensor, rope: Tensor, time: Tensor, update: Update | None
+        self, ops: Ops, w: Layer, x: Tensor, rope: Tensor, vectors: Sequence[Tensor | None], update: Update | None
     ) -> Update:
         d, mlp, scales = self.width, self.mlp, F16_SCALES if ops.dtype == torch.float16 else {}
-        vectors: Sequence[Tensor | None] = [None] * 4
-        if "modulation" in w:
-            vectors = columns(ops.linear(time, w["modulation"], ops.empty(1, 4 * d, dtype=F32)), [d] * 4)
         attention_scale, attention_gate, mlp_scale, mlp_gate = vectors
 
         def widen(norm: str, weight: Weight, scale: Tensor | None, update: Update | None) -> Tensor:
@@ -164,7 +176,7 @@ class ZImage(Model):
         def narrow(name: str, h: Operand, gate: Tensor | None) -> Update:
             return Update(ops.linear(h, w[name]), gate, w[f"after_{name}"].data, self.eps * scales.get(name, 1) ** 2)
 
-        wide = widen("before_attention", qkv, attention_scale, update)
+        wide = widen("before_attention", w["qkv"], attention_scale, update)
         ops.head_norm_rope(
             wide[:, : 2 * d], self.heads, w["q_norm"].data, w["k_norm"].data, rope, HEAD_EPS, halves=False
         )
