@@ -70,6 +70,8 @@ def frame(request: Request, limits: Limits, notify: Callable[[str], None]) -> Fr
             how = "scaled and cropped about its centre" if _crops(init.size, size) else "scaled"
             notify(f"{label(request.init)} is {how} from {_text(init.size)} to {_text(size)}; -W and -H set the size")
         init = ImageOps.fit(init, size, LANCZOS)
+        if mask is None and (request.circular_x or request.circular_y):
+            init = _join_edges(init, request.circular_x, request.circular_y)
         mask = mask and ImageOps.fit(mask, size, Image.Resampling.BILINEAR)
 
     circular, canvas = (request.circular_x, request.circular_y), _whole(size, patch)
@@ -108,6 +110,24 @@ def _reframe(image: Image.Image, size: Size, circular: tuple[bool, bool]) -> Ima
             indices = np.pad(np.arange(old), ((new - old) // 2, (new - old + 1) // 2), "reflect")
         pixels = pixels.take(indices, axis=1 - axis)
     return Image.fromarray(pixels).resize(size, LANCZOS, (box[0], box[1], box[2], box[3]))
+
+
+def _join_edges(image: Image.Image, across: bool, down: bool) -> Image.Image:
+    """Take away the smoothest field that has the picture's jumps between opposite edges (Moisan's periodic plus smooth
+    decomposition). Noise hides fine detail but not a broad step in brightness, which a model would keep as an edge."""
+    height, width = image.height, image.width
+    waves = np.cos(math.tau * np.fft.fftfreq(height))[:, None] + np.cos(math.tau * np.fft.rfftfreq(width))
+    laplacian, bands = 2 * waves - 4, []
+    laplacian[0, 0] = np.inf
+    for band in image.split():
+        pixels, jumps = np.asarray(band, np.float32), np.zeros((height, width), np.float32)
+        for wraps, source, target in ((down, pixels, jumps), (across, pixels.T, jumps.T)):
+            if wraps:
+                target[0] += source[-1] - source[0]
+                target[-1] += source[0] - source[-1]
+        smooth = np.fft.irfft2(np.fft.rfft2(jumps) / laplacian, (height, width))
+        bands.append(Image.fromarray((pixels - smooth).round().clip(0, 255).astype(np.uint8)))
+    return Image.merge("RGB", bands)
 
 
 def _within(size: Size, pixels: int) -> Size:
