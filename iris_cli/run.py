@@ -86,6 +86,8 @@ def _open(options: Options, model: str, record: Record | None, display: Display)
         mmap=options.mmap,
         on_event=display,
     )
+    if pipeline.origin.device != "cpu" and not options.blas_threads:
+        torch.set_num_threads(1)  # the host's tensors are small, and a team of threads stalls behind the saving ones
     if record:
         if record["fingerprint"] != pipeline.origin.fingerprint:
             display(Notice("replay", f"these aren't the weights that made {options.source}, so the image will differ"))

@@ -4,11 +4,12 @@ import errno
 import json
 import sys
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from iris_cli import STARTED, files, image_formats
 from iris_cli.batch.jobs import SHOWN_FAULTS, Job, is_finished
@@ -23,6 +24,15 @@ if TYPE_CHECKING:
     from iris_cli.result import Result
 
 
+UNSAVED = 3  # finished images that may wait for their files before the next is begun
+
+
+class Times(NamedTuple):
+    since: float
+    began: float
+    drawn: float
+
+
 class Runner:
     def __init__(self, options: Options, pipeline: "Pipeline", display: Display) -> None:
         self.options, self.pipeline, self.display = options, pipeline, display
@@ -35,24 +45,30 @@ class Runner:
             origin = self.pipeline.origin
             precision = origin.dtype + (f" with {origin.quantize}" if origin.quantize else "")
             display.say(f"model {origin.model}, backend {origin.backend}, device {origin.device}, {precision}")
-        since, saving = STARTED, None  # each image answers for all the time since the last one was drawn
-        with ThreadPoolExecutor(1) as saver:  # leaving it waits, so Ctrl-C loses no finished image
+        since = STARTED  # each image answers for all the time since the last one was drawn
+        saves: deque[Future[None]] = deque()
+        # Several images may be compressed at once, but one thread writes them, in order. Leaving the block waits for
+        # it, so Ctrl-C loses no finished image.
+        with ThreadPoolExecutor(UNSAVED) as encoders, ThreadPoolExecutor(1) as writer:
             for job in jobs:
                 if options.resume and is_finished(job, self.pipeline):
                     self.skipped += 1
                     continue
                 self._count(total)
-                result, waited = None, time.perf_counter() - since
+                while saves and (len(saves) > UNSAVED or saves[0].done() or options.show_steps):
+                    saves.popleft().result()
+                began = time.perf_counter()
                 with self._spared(job):
                     result = self.pipeline.generate(job.request, previews=options.show_steps)
-                display.clear()
-                drawn = time.perf_counter()
-                if saving:
-                    saving.result()
-                saving = result and saver.submit(self._save, job, result, {"start": waited}, since, drawn)
-                since = drawn
-            if saving:
-                saving.result()
+                    display.clear()
+                    times, data = (
+                        Times(since, began, time.perf_counter()),
+                        encoders.submit(image_formats.encode, result.image, result.metadata, job.path),
+                    )
+                    saves.append(writer.submit(self._save, job, result, data, times))
+                    since = times.drawn
+            for save in saves:
+                save.result()
         self._count(total)
 
         summary = f"made {self.made} of {total} images" + (
@@ -80,24 +96,24 @@ class Runner:
             self.display.error(f"line {job.line}: {error}")
             self.failed_lines.append(job.line)
 
-    def _save(self, job: Job, result: "Result", seconds: dict[str, float], since: float, drawn: float) -> None:
+    def _save(self, job: Job, result: "Result", data: Future[bytes], times: Times) -> None:
         options, display, path = self.options, self.display, job.path
         with self._spared(job):
             if job.replaces:
-                result.save(path)
+                files.write_over(path, data.result())
             else:
                 make_folder(path.parent)
-                path = files.write_new(path, image_formats.encode(result.image, result.metadata, path))
+                path = files.write_new(path, data.result())
             self.made += 1
             saved = time.perf_counter()
-            seconds |= result.seconds | {"save": saved - drawn}
+            seconds = {"start": times.began - times.since, **result.seconds, "save": saved - times.drawn}
             if options.show or options.show_steps:
                 display.picture(result.image)
             display.say(
-                f"seed {result.request.seed}, {result.image.width}x{result.image.height}, {saved - since:.2f} s"
+                f"seed {result.request.seed}, {result.image.width}x{result.image.height}, {saved - times.since:.2f} s"
             )
             if options.verbose:
-                self._print_times(result, seconds, saved - since)
+                self._print_times(result, seconds, saved - times.since)
             display.write(self._json(result, path, seconds) if options.json else str(path), sys.stdout)
 
     def _print_times(self, result: "Result", seconds: dict[str, float], wall: float) -> None:

@@ -56,9 +56,12 @@ class Qwen3:
         padding: Sequence[int] = (),
         pad_position: int | None = None,
     ) -> Tensor:
-        """A row for each token. Rows of padding see the prompt, and nothing sees them."""
+        """A row for each token. Rows of padding, all one token, see the prompt, and nothing sees them."""
         tokens, real = len(ids) + len(padding), len(ids)
-        x = ops.upload(self.embedding[torch.tensor([*ids, *padding])], F32)
+        x, rows = ops.empty(tokens, self.width, dtype=F32), ops.upload(self.embedding[[*ids, *padding[:1]]], F32)
+        ops.copy(rows[:real], x[:real])
+        if padding:
+            ops.copy(rows[real:], x[real:])
         positions = range(tokens) if pad_position is None else [*range(real), *[pad_position] * len(padding)]
         rope = ops.upload(axis_table(positions, self.head_size, self.theta), F32)
         out = ops.empty(tokens, len(self.taps) * self.width)

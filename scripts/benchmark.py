@@ -30,7 +30,7 @@ from iris_cli.kernels.contract import FLAT, Ops
 from iris_cli.models import tiling
 from iris_cli.timeline import Timeline
 
-GPU_PARTS = ("scaling", "tiling", "command", "warm", "fidelity")
+GPU_PARTS = ("scaling", "tiling", "command", "batch", "warm", "fidelity")
 FAMILIES = ("zimage", "flux3")
 SEEDS = itertools.count()
 SCRIPT = """
@@ -86,6 +86,10 @@ def with_diffusers(pipeline: Any, side: int, steps: int = 4, guidance: float = 1
     return work
 
 
+def python(*arguments: object) -> str:
+    return subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True, text=True).stdout
+
+
 def release() -> None:
     gc.collect()
     torch.cuda.empty_cache()
@@ -138,29 +142,26 @@ class Benchmark:
 
     def command(self) -> None:
         with tempfile.TemporaryDirectory() as scratch:
-
-            def run(*arguments: object) -> str:
-                return subprocess.run(
-                    [sys.executable, *map(str, arguments)], check=True, capture_output=True, text=True
-                ).stdout
-
-            iris, image, prompts = (
-                ("-m", "iris_cli", "-d", self.folder),
-                f"{scratch}/a.png",
-                Path(scratch, "prompts.txt"),
+            image = f"{scratch}/a.png"
+            iris = ("-m", "iris_cli", "-d", self.folder, "-p", "a cat", "-o", image, "--json")
+            ours, theirs = (
+                timed(lambda: python(*iris), 3, 1),
+                timed(lambda: python("-c", SCRIPT, self.folder, image), 1, 1),
             )
-            ours = timed(lambda: run(*iris, "-p", "a cat", "-o", image), 3, 1)
-            compare(
-                "whole command", ours, timed(lambda: run("-c", SCRIPT, self.folder, image), 1, 1), "diffusers script"
-            )
-            report("  of which", str(json.loads(run(*iris, "-p", "a cat", "-o", image, "--json"))["seconds"]))
+            compare("whole command", ours, theirs, "diffusers script")
+            report("  of which", str(json.loads(python(*iris))["seconds"]))
 
-            # The first row loads the model. The clock runs from its file to that of the 64th row after it.
+    def batch(self) -> None:
+        """The first row loads the model. The clock runs from its file to that of the 64th row after it."""
+        with tempfile.TemporaryDirectory() as scratch:
+            prompts = Path(scratch, "prompts.txt")
             prompts.write_text("".join(f"{fresh()[0]}\n" for _ in range(65)))
-            written = [Path(path).stat().st_mtime for path in run(*iris, "-f", prompts, "-o", scratch).splitlines()]
-            compare(
-                "64 prompts to PNG files", written[-1] - written[0], 64 * timed(with_iris(self.iris, 1024)), "warm x 64"
-            )
+            out = python("-m", "iris_cli", "-d", self.folder, "-f", prompts, "-o", scratch, "--json")
+            lines = [json.loads(line) for line in out.splitlines()]
+            first, last = (Path(lines[index]["path"]).stat().st_mtime for index in (0, -1))
+        compare("64 prompts to PNG files", last - first, 64 * timed(with_iris(self.iris, 1024)), "warm x 64")
+        means = {name: statistics.mean(line["seconds"][name] for line in lines[1:]) for name in lines[-1]["seconds"]}
+        report("  for each image", " ".join(f"{name} {1000 * value:.1f}" for name, value in means.items()))
 
     def warm(self) -> None:
         peer, fp8 = (

@@ -10,6 +10,7 @@ from statistics import mean
 from typing import Any
 from unittest.mock import patch
 
+import demo_data
 import numpy as np
 import torch
 from measure import PRIMARIES, dominant_colour, psnr, seam
@@ -20,8 +21,8 @@ from iris_cli import Pipeline, Request
 from iris_cli.catalog import DEMO
 from iris_cli.models import circular
 
-KINDS = ("brick wall", "checkerboard", "wood planks", "stripes", "dots", "tiles", "zigzag")
-MATERIALS = [f"{list(PRIMARIES)[i % 6]} {KINDS[i % 7]}" for i in range(20)]
+KINDS = [words[0] for words in demo_data.MATERIALS]
+MATERIALS = [f"{list(PRIMARIES)[(i + i // 18) % 6]} {KINDS[i % len(KINDS)]}" for i in range(20)]
 MIXED = ["a cat", "rocket", "pizza", "green circle on white", *MATERIALS[:4]]
 
 
@@ -62,7 +63,8 @@ def sheet(pipeline: Pipeline, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seeds", type=int, default=4, help="sets of seeds for colours and seams")
+    parser.add_argument("--seeds", type=int, default=12, help="sets of seeds for colours and seams")
+    parser.add_argument("--sides", type=int, nargs="*", default=[128], help="sizes to measure seams at")
     parser.add_argument("--sheet", type=Path)
     options, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cudnn.allow_tf32 = False
@@ -72,7 +74,7 @@ def main() -> None:
 
     starts = range(0, 100 * options.seeds, 100)
     print("named colour dominates, of 20:", [colour_hits(draw(tuned, MATERIALS, start)) for start in starts])
-    for side in (128, 256):
+    for side in options.sides:
         for label, wrap, periodic_from in (("no --circular", False, 0), ("periodic", True, 0), ("margin", True, 999)):
             with patch.object(circular, "PERIODIC_FROM", periodic_from):
                 scores = [seams(tuned, start, wrap, width=side, height=side) for start in starts]

@@ -8,5 +8,5 @@ for tool in "$@"; do
   # racecheck itself fails inside the libraries' Hopper kernels, so only memcheck runs the cases that call them.
   [ "$tool" = memcheck ] || cases+=" and not linear and not conv and not attention and not quantized"
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=iris \
-    --target-processes application-only python -m pytest -q tests/test_ops.py -k "$cases"
+    --target-processes application-only --launch-timeout 120 python -m pytest -q tests/test_ops.py -k "$cases"
 done
