@@ -40,8 +40,8 @@ class Bar:
 class Display(AbstractContextManager["Display"]):
     """A callback for the pipeline."""
 
-    def __init__(self, *, quiet: bool = False, muted: tuple[str, ...] = (), zoom: int = 1) -> None:
-        self.quiet, self.muted, self.zoom = quiet, muted, zoom
+    def __init__(self, *, quiet: bool = False, zoom: int = 1) -> None:
+        self.quiet, self.zoom = quiet, zoom
         self.phase, self.step = Phase(""), 0
         self.bar: Bar | None = None
         self.overall: Bar | None = None
@@ -82,8 +82,7 @@ class Display(AbstractContextManager["Display"]):
         if isinstance(event, Preview):
             self.picture(event.image)
         elif isinstance(event, Notice):
-            if event.topic not in self.muted:
-                self.say(f"note: {event.text}")
+            self.say(f"note: {event.text}")
         elif not self.quiet:
             self._progress(event)
 

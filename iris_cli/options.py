@@ -5,6 +5,7 @@ from typing import Any
 
 from iris_cli.destination import Destination
 from iris_cli.errors import UsageError
+from iris_cli.loading import Setup
 from iris_cli.request import MAX_COUNT, RANGES, Request, check_range, fields_from_flags
 
 
@@ -12,18 +13,11 @@ from iris_cli.request import MAX_COUNT, RANGES, Request, check_range, fields_fro
 class Options:
     settings: dict[str, Any]  # the request's fields that were given
     destination: Destination
+    setup: Setup
     prompts: str | None = None
     source: str | None = None
     resume: bool = False
     count: int = 1
-    model: str | None = None
-    backend: str | None = None
-    device: str | None = None
-    dtype: str | None = None
-    quantize: str | None = None
-    mmap: bool = True
-    blas_threads: int = 0
-    no_license_info: bool = False
     verbose: bool = False
     quiet: bool = False
     json: bool = False
@@ -34,7 +28,8 @@ class Options:
     @classmethod
     def from_flags(cls, flags: dict[str, Any]) -> "Options":
         own = {field.name: flags.pop(field.name) for field in fields(cls) if field.name in flags}
-        return cls(destination=Destination(flags.pop("output", None)), settings=fields_from_flags(flags), **own)
+        destination, setup = Destination(flags.pop("output", None)), Setup.take(flags)
+        return cls(fields_from_flags(flags), destination, setup, **own)
 
     def __post_init__(self) -> None:
         described = "prompt" in self.settings or "embeddings" in self.settings
@@ -48,7 +43,6 @@ class Options:
             if wrong:
                 raise UsageError(message)
         check_range("count", self.count, 1, MAX_COUNT)
-        check_range("blas_threads", self.blas_threads, 0, 1024)
         if self.zoom is not None:
             check_range("zoom", self.zoom, 1, 16)
         for name in RANGES.keys() & self.settings.keys():

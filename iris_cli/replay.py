@@ -43,6 +43,15 @@ def model(record: Record, image: Path) -> str | Path:
     raise IrisError(f"{image} was made with the model {name}, which Iris can't find here; pass it with -d")
 
 
+def difference(record: Record, image: Path, origin: metadata.Origin) -> str | None:
+    """Why a replay on this pipeline won't be identical."""
+    if record["fingerprint"] != origin.fingerprint:
+        return f"these aren't the weights that made {image}, so the image will differ"
+    if (record["backend"], record["device"]) != (origin.backend, origin.device):
+        return f"{image} was made by the {record['backend']} backend on {record['device']}, so rounding will differ"
+    return None
+
+
 def command(record: Record) -> str:
     """The command for bash or zsh that makes the image again."""
     settings = metadata.map_files(record["settings"], lambda entry, _: entry["name"] or "PICTURE")

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from iris_cli.kernels.contract import F32, Ops, Tensor, Update, columns
 from iris_cli.models.checkpoint import Checkpoint, Table, Weights
 from iris_cli.models.positions import axis_table

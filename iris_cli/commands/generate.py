@@ -1,39 +1,19 @@
 """`iris generate`: its flags. iris_cli/run.py does the work."""
 
-from collections.abc import Callable
 from typing import Any
 
 import click
 
+from iris_cli.commands.flags import choice, given, option, setup_flags, switch
 from iris_cli.options import Options
-from iris_cli.request import BACKENDS, DTYPES, QUANTIZATIONS, RNGS
-
-
-def option(*names: str, about: str, **options: Any) -> Callable[[Any], Any]:
-    """An option whose value is None unless it was given, so that it overrides --from only then."""
-    return click.option(*names, help=about, default=None, **options)
-
-
-def switch(*names: str, about: str, **options: Any) -> Callable[[Any], Any]:
-    return option(*names, about=about, is_flag=True, **options)
-
-
-def choice(*names: str, among: tuple[str, ...], about: str) -> Callable[[Any], Any]:
-    return option(*names, about=about, type=click.Choice(among, case_sensitive=False))
+from iris_cli.request import RNGS
 
 
 @click.command()
 @option("-p", "--prompt", metavar="TEXT", about="What to draw.")
 @option("-f", "--prompts", metavar="FILE", about="A batch: text, CSV, TSV or JSON Lines. - is standard input.")
 @option("-o", "--output", metavar="PATH", about="A .png, .jpg, .webp or .ppm file, or a folder. [a new name here]")
-@option(
-    "-d",
-    "--model",
-    "--dir",
-    "model",
-    metavar="NAME",
-    about="A short name, hub id or folder. [$IRIS_MODEL, or klein-4b]",
-)
+@setup_flags
 @option("-W", "--width", type=int, about="Pixels, 64 to 4096. [the model's, or the first input's]")
 @option("-H", "--height", type=int, about="Likewise.")
 @option("-s", "--steps", type=int, about="Denoising steps, 1 to 256. [the model's]")
@@ -61,15 +41,7 @@ def choice(*names: str, among: tuple[str, ...], about: str) -> Callable[[Any], A
 @option("--vae-tile-size", type=int, metavar="PX", about="A tile has the area of this square. [512]")
 @option("--from", "source", metavar="IMAGE", about="Take every setting from an Iris image; other flags override.")
 @switch("--resume", about="Skip a batch's finished images.")
-@choice("--backend", among=BACKENDS, about="torch is the plain reference. [auto]")
-@option("--device", metavar="DEVICE", about="As torch spells it: cpu, cuda, cuda:1. [the best one]")
-@choice("--dtype", among=DTYPES, about="The precision of matrix inputs. [auto]")
-@choice(
-    "--quantize", among=QUANTIZATIONS, about="Faster and smaller, at some cost in quality: fp8 on GPUs, int8 on CPUs."
-)
-@click.option("-m/-M", "--mmap/--no-mmap", default=True, help="Map the weights, or read them up front. [map]")
 @option("-e", "--embeddings", metavar="FILE", about="Raw f32 text embeddings, in place of a prompt.")
-@switch("--no-license-info", about="Don't mention a non-commercial licence.")
 @switch("-v", "--verbose", about="Print the configuration and each phase's and step's time.")
 @switch("-q", "--quiet", about="Print only errors, and each image's line on standard output.")
 @switch("--json", about="Make that line a JSON object.")
@@ -77,10 +49,9 @@ def choice(*names: str, among: tuple[str, ...], about: str) -> Callable[[Any], A
 @switch("--show-steps", about="Show it after every step too.")
 @option("--zoom", type=int, metavar="N", about="Magnify what is shown. [1]")
 @switch("--allow-large-images", hidden=True, expose_value=False, about="iris.c's; always on here.")
-@option("--blas-threads", type=int, hidden=True, about="iris.c's; the number of CPU threads.")
 def generate(**flags: Any) -> int:
     """Make images from a prompt, or from a file of them."""
-    options = Options.from_flags({name: value for name, value in flags.items() if value not in (None, ())})
+    options = Options.from_flags(given(flags))
 
     from iris_cli.run import run
 

@@ -1,0 +1,84 @@
+"""Open the pipeline that a command line describes. Importing this module doesn't import torch."""
+
+import sys
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from iris_cli.catalog import default_model
+from iris_cli.events import Callback, Event, Notice
+from iris_cli.request import check_range
+
+if TYPE_CHECKING:
+    from iris_cli.metadata import Record
+    from iris_cli.pipeline import Pipeline
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The flags that hold for a whole pipeline. None leaves the choice to Iris."""
+
+    model: str | None = None
+    backend: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    quantize: str | None = None
+    mmap: bool = True
+    no_license_info: bool = False
+    blas_threads: int = 0
+
+    def __post_init__(self) -> None:
+        check_range("blas_threads", self.blas_threads, 0, 1024)
+
+    @classmethod
+    def take(cls, flags: dict[str, Any]) -> "Setup":
+        """Remove these flags from the others."""
+        return cls(**{field.name: flags.pop(field.name) for field in fields(cls) if field.name in flags})
+
+    def replaying(self, record: "Record", image: Path) -> "Setup":
+        """With an image's own model and precision, where the flags name none."""
+        from iris_cli import replay
+
+        return replace(
+            self,
+            model=self.model or str(replay.model(record, image)),
+            dtype=self.dtype or record["dtype"],
+            quantize=self.quantize or record["quantize"],
+        )
+
+
+def open_pipeline(setup: Setup, on_event: Callback, record: "Record | None" = None) -> "Pipeline":
+    """With the record of an image to replay, it takes that image's device if it can."""
+    from iris_cli import hub
+    from iris_cli.kernels.cuda import driver
+
+    model, backend, device = default_model() if setup.model is None else setup.model, setup.backend, setup.device
+    hub.on_disk(model)  # a wrong path shouldn't wait for torch
+    if "torch" not in sys.modules and backend in (None, "auto", "cuda", "torch") and device in (None, "cuda", "cuda:0"):
+        driver.start_early()
+
+    import torch
+
+    from iris_cli.kernels.backends import find_device
+    from iris_cli.pipeline import Pipeline
+
+    def emit(event: Event) -> None:
+        if not (setup.no_license_info and isinstance(event, Notice) and event.topic == "license"):
+            on_event(event)
+
+    if setup.blas_threads:
+        torch.set_num_threads(setup.blas_threads)
+    if record and not backend and not device and record["device"] in ("cpu", find_device(None).type):
+        backend, device = "torch" if record["backend"] == "torch" else None, record["device"]
+    pipeline = Pipeline(
+        model,
+        backend=backend or "auto",
+        device=device,
+        dtype=setup.dtype or "auto",
+        quantize=setup.quantize,
+        mmap=setup.mmap,
+        on_event=emit,
+    )
+    if pipeline.origin.device != "cpu" and not setup.blas_threads:
+        torch.set_num_threads(1)  # the host's tensors are small, and a team of threads stalls behind the saving ones
+    return pipeline
