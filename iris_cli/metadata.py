@@ -34,7 +34,7 @@ class Origin(NamedTuple):
 
 
 def describe(request: Request, origin: Origin) -> Record:
-    settings = map_files({field.name: getattr(request, field.name) for field in fields(request)}, _describe_file)
+    settings = map_files({field.name: getattr(request, field.name) for field in fields(request)}, describe_file)
     return {"format": FORMAT, "iris": __version__, **origin._asdict(), "settings": settings}
 
 
@@ -49,7 +49,7 @@ def map_files(settings: Mapping[str, Any], change: Callable[[Any, str], Any]) ->
     return changed
 
 
-def _describe_file(source: Picture, flag: str) -> dict[str, str]:
+def describe_file(source: Picture, flag: str) -> dict[str, str]:
     if not isinstance(source, str | os.PathLike):
         return {"name": "", "sha256": hashlib.sha256(source.tobytes()).hexdigest()}
     path = Path(source)
