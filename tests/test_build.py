@@ -18,6 +18,7 @@ from iris_cli.kernels.native import build
 LOAD = "from iris_cli.kernels.backends import open_backend; print(open_backend('cpu', None, 'f32', print).name)"
 
 
+@pytest.mark.slow
 def test_a_killed_build_and_two_racing_builds(tmp_path):
     log, wrapper = tmp_path / "calls", tmp_path / "compiler"
     wrapper.write_text(f'#!/bin/sh\necho "$@" >> {log}\nexec c++ "$@"\n')
@@ -66,6 +67,7 @@ def test_the_key_covers_sources_torch_and_target(monkeypatch, tmp_path):
     assert len({*keys, cuda.extension(90).key}) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", [75, 90])
 def test_the_cuda_sources_compile_and_register(arch):
     try:

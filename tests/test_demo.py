@@ -51,8 +51,10 @@ def test_the_named_colour_dominates(plain):
     assert colour_hits(plain) >= 18
 
 
+@pytest.mark.slow
 def test_seams(demo, plain):
-    wrapped = seams(demo, 0, wrap=True)
+    """One set of seeds scores anywhere from 0.4 to 2.2, as the materials' own edges meet the boundary or miss it."""
+    wrapped = mean(seams(demo, first_seed, wrap=True) for first_seed in range(0, 1200, 100))
     assert wrapped <= 1.3
     assert mean(map(seam, plain[:16])) >= 2 * max(wrapped, 1.3)
 
