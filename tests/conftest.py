@@ -11,7 +11,7 @@ HOME = tempfile.TemporaryDirectory(prefix="iris-tests-")
 os.environ |= {"IRIS_CACHE": f"{HOME.name}/iris", "HF_HOME": f"{HOME.name}/hub", "HF_HUB_OFFLINE": "1"}
 for name in ("IRIS_MODEL", "HF_TOKEN", "HF_HUB_CACHE"):
     os.environ.pop(name, None)
-if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # teams of threads that share cores mostly wait for each other
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # thread teams that share cores only wait
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // int(workers))))
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
