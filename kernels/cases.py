@@ -66,6 +66,14 @@ def linear(b: Bench, rows: int, inner: int, parts: tuple[int, ...], bias: bool =
     return lambda: [b.ops.linear(x, weight, out)], [want]
 
 
+def gated_linear(b: Bench, rows: int, inner: int, parts: tuple[int, ...], leading: int = 0, lossy: bool = False) -> Run:
+    (x, x64), hosts = b.input(rows, inner), tuple(b.host(part, inner, scale=3 * inner**-0.5) for part in parts)
+    lead, lead64 = b.input(rows, leading) if leading else (None, x64[:, :0])
+    weight, out = b.ops.place(Weight(hosts), lossy=lossy), b.output(rows, leading + sum(parts) // 2)
+    gate64, up64 = (x64 @ b.exact(torch.cat(hosts)).T).chunk(2, 1)
+    return lambda: [b.ops.gated_linear(x, weight, out, lead)], [torch.cat([lead64, F.silu(gate64) * up64], 1)]
+
+
 def random_packed(random: torch.Generator, name: str, rows: int, cols: int, rotation: int = 0) -> Packed:
     """Any bytes that decode to moderate values, with row scales that bring those to the size of weights."""
     form = FORMATS[name]
@@ -175,8 +183,10 @@ def rope(b: Bench, rows: int, q_heads: int, k_heads: int, size: int, halves: boo
     return run, [(turned.mT if halves else turned).flatten(1)]
 
 
-def attention(b: Bench, rows: int, keys: int, heads: int, groups: int, size: int, causal: bool = False) -> Run:
-    q, q64 = b.input(rows, heads * size)
+def attention(
+    b: Bench, rows: int, keys: int, heads: int, groups: int, size: int, causal: bool = False, sharpness: float = 1.0
+) -> Run:
+    q, q64 = b.matrix(b.host(rows, heads * size, scale=sharpness))
     (k, k64), (v, v64) = b.input(keys, groups * size), b.input(keys, groups * size)
     want = []
     for head, queries in enumerate(q64.split(size, 1)):
@@ -314,6 +324,9 @@ CASES = [
     case(linear, 19, 128, (3072,), wide=True),
     case(linear, 130, 3300, (391,)),
     case(linear, 7, 37, (13, 6), bias=True),
+    case(gated_linear, 67, 3300, (202, 202), leading=24),
+    case(gated_linear, 1100, 72, (512,), leading=8),
+    case(gated_linear, 5, 37, (7, 19)),
     case(stored_linear, 9, 1030, 50, "bfloat16", "float16", "float32"),
     case(stored_linear, 5, 96, 131, "Q8_0", "nvfp4"),
     *(case(unpack, name, 5, 768) for name in FORMATS),
@@ -338,6 +351,8 @@ CASES = [
     case(attention, 70, 70, 4, 1, 32, causal=True),
     case(attention, 450, 401, 2, 2, 34, causal=True),
     case(attention, 9, 801, 2, 1, 128),
+    case(attention, 270, 449, 3, 3, 128, sharpness=8),
+    case(attention, 1, 1, 1, 1, 128),
     case(attention, 240, 240, 1, 1, 512),
     case(attention, 35, 35, 1, 1, 512),
     case(swiglu, 37, 9216, 3),
@@ -378,12 +393,16 @@ QUANTIZED = [
         case(quantized_block, 130, 256, 768),
     )
 ]
+# Each result here is the product of two such, whose errors add in squares.
+QUANTIZED.append(replace(case(gated_linear, 70, 256, (208, 208), leading=16, lossy=True), tolerance=0.05 * 2**0.5))
 
 # klein 4B's shapes at 1024x1024, each with the least work that it takes in bf16. Their f64 references want a GPU.
 FULL_SIZE = [
-    (case(linear, 4608, 3072, (27648,)), 2 * 4608 * 3072 * 27648, "FLOP"),
+    (case(linear, 4608, 3072, (9216,)), 2 * 4608 * 3072 * 9216, "FLOP"),
+    (case(gated_linear, 4608, 3072, (18432,)), 2 * 4608 * 3072 * 18432, "FLOP"),
     (case(linear, 4608, 12288, (3072,)), 2 * 4608 * 12288 * 3072, "FLOP"),
     (case(attention, 4608, 4608, 24, 24, 128), 4 * 4608**2 * 3072, "FLOP"),
+    (case(attention, 4128, 4128, 30, 30, 128), 4 * 4128**2 * 3840, "FLOP"),
     (case(attention, 16384, 16384, 1, 1, 512), 4 * 16384**2 * 512, "FLOP"),
     (case(conv, (512, 512, 256), 256), 18 * 512**2 * 256**2, "FLOP"),
     (case(unpack, "Q8_0", 3072, 3072), 3072**2 * 49 // 16, "B"),

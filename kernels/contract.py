@@ -176,6 +176,11 @@ class Ops(ABC):
     def swiglu(self, gate: Tensor, up: Tensor | None, out: Operand, lead: Tensor | None = None) -> Operand:
         """`silu(gate) * up`, or plain SiLU without `up`. The columns of `lead` go in front of it."""
 
+    def gated_linear(self, x: Operand, weight: Weight, out: Operand, lead: Tensor | None = None) -> Operand:
+        """`swiglu` of the two halves of `linear`'s columns. A backend may do both in one kernel."""
+        gate, up = columns(self.linear(x, weight), [weight.rows // 2] * 2)
+        return self.swiglu(gate, up, out, lead)
+
     # Pictures
 
     @abstractmethod

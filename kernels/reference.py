@@ -260,10 +260,15 @@ class TorchOps(Ops):
 
     def swiglu(self, gate: Tensor, up: Tensor | None, out: Operand, lead: Tensor | None = None) -> Operand:
         assert isinstance(out, Tensor)
-        if lead is not None:
-            self.copy(lead, out[:, : lead.shape[1]])
-        self._swiglu(gate, up, out if lead is None else out[:, lead.shape[1] :])
+        self._swiglu(gate, up, self._after(lead, out))
         return out
+
+    def _after(self, lead: Tensor | None, out: Tensor) -> Tensor:
+        """Put `lead` in the first columns, and return the rest."""
+        if lead is None:
+            return out
+        self.copy(lead, out[:, : lead.shape[1]])
+        return out[:, lead.shape[1] :]
 
     def _swiglu(self, gate: Tensor, up: Tensor | None, out: Tensor) -> None:
         y = F.silu(gate.float())

@@ -38,10 +38,11 @@ def time_table(ours: str, theirs: str, d: int, size: int) -> Table:
 
 def block_table(d: int, mlp: int, head: int, mode: str) -> Table:
     return {
-        f"{mode}.in": {**{f"attn.to_{part}": (d, d) for part in "qkv"}, "ff.linear_in": (2 * mlp, d)},
+        f"{mode}.in": {f"attn.to_{part}": (d, d) for part in "qkv"},
         "q_norm": {"attn.norm_q": (head,)},
         "k_norm": {"attn.norm_k": (head,)},
         "attention_out": {"attn.to_out.0": (d, d)},
+        "mlp_in": {"ff.linear_in": (2 * mlp, d)},
         "mlp_out": {"ff.linear_out": (d, mlp)},
     }
 
@@ -171,12 +172,13 @@ class Flux3(Model):
 
     def _block(self, ops: Ops, w: Layer, name: str, h: Operand, rope: Tensor) -> Tensor:
         d, wide = self.width, ops.linear(h, w[f"{name}.in"])
-        q, k, v, gate, up = columns(wide, [d, d, d, self.mlp, self.mlp])
+        q, k, v = columns(wide, [d] * 3)
         ops.head_norm_rope(
             wide[:, : 2 * d], self.heads, w["q_norm"].data, w["k_norm"].data, rope, self.eps, halves=False
         )
         y = ops.linear(ops.attention(q, k, v, self.heads), w["attention_out"])
-        ops.add(y, ops.linear(ops.swiglu(gate, up, ops.operand(len(h), self.mlp, w["mlp_out"])), w["mlp_out"]))
+        gated = ops.gated_linear(h, w["mlp_in"], ops.operand(len(h), self.mlp, w["mlp_out"]))
+        ops.add(y, ops.linear(gated, w["mlp_out"]))
         return y
 
 

@@ -91,9 +91,9 @@ class Klein(Model):
             for i in range(config.size(count, least=0))
         ]
         checkpoint.finish()
-        if blocks and "in" in (last := blocks[-1]):  # only the image's rows leave it, so only they need its MLP
-            both = last.pop("in")
-            last["qkv"], last["mlp_in"] = both.take(range(3 * d)), both.take(range(3 * d, both.rows))
+        for block in blocks:
+            if both := block.pop("in", None):
+                block["qkv"], block["mlp_in"] = both.take(range(3 * d)), both.take(range(3 * d, both.rows))
         self.transformer = Weights(stem, blocks)
         self.open_tokenizer(TEMPLATE, TEXT_LENGTH)
         folder = sources.folder
@@ -157,14 +157,14 @@ class Forward:
         ]
         pending: list[tuple[slice, Update | None]] = [(stream.rows, None) for stream in streams]
         image = slice(len(text), len(text) + len(latent))
-        for w in weights.blocks:
+        for number, w in enumerate(weights.blocks, 1):
             if "out" not in w:
                 pending = self.double(w, streams, [update for _, update in pending])
                 continue
-            h = ops.operand(len(self.x), self.model.width, w["in" if "in" in w else "qkv"])
+            h = ops.operand(len(self.x), self.model.width, w["qkv"])
             for rows, update in pending:
                 self.norm(rows, h[rows], update, shift, scale)
-            rows = slice(None) if "in" in w else image
+            rows = image if number == len(self.model.transformer.blocks) else slice(None)  # no others leave the last
             pending = [(rows, Update(self.single(w, h, rows), gate))]
 
         update = pending[-1][1]  # of the rows from the image's first on
@@ -199,20 +199,19 @@ class Forward:
                 w[f"{name}.mlp_out"],
             )
             h = self.norm(rows, ops.operand(len(y), d, first), Update(y, attention_gate), shift, scale)
-            gate, up = columns(ops.linear(h, first), [mlp] * 2)
-            y = ops.linear(ops.swiglu(gate, up, ops.operand(len(y), mlp, second)), second)
+            y = ops.linear(ops.gated_linear(h, first, ops.operand(len(y), mlp, second)), second)
             pending.append((rows, Update(y, mlp_gate)))
         return pending
 
     def single(self, w: Layer, h: Operand, rows: slice) -> Tensor:
         """The block's output for these rows."""
         ops, d, mlp = self.ops, self.model.width, self.model.mlp
-        wide = ops.linear(h, w["in" if "in" in w else "qkv"])
-        gate, up = columns(wide[:, 3 * d :] if "in" in w else ops.linear(h[rows], w["mlp_in"]), [mlp] * 2)
-        self.rotate(wide, slice(None), w)
-        q, k, v = columns(wide, [d] * 3)
+        qkv = ops.linear(h, w["qkv"])
+        self.rotate(qkv, slice(None), w)
+        q, k, v = columns(qkv, [d] * 3)
         attended = ops.attention(q, k, v, self.model.heads)[rows]
-        return ops.linear(ops.swiglu(gate, up, ops.operand(len(gate), d + mlp, w["out"]), attended), w["out"])
+        both = ops.gated_linear(h[rows], w["mlp_in"], ops.operand(len(attended), d + mlp, w["out"]), attended)
+        return ops.linear(both, w["out"])
 
 
 load = Klein

@@ -65,12 +65,9 @@ class Qwen3:
         rope = ops.upload(axis_table(positions, self.head_size, self.theta), F32)
         out = ops.empty(tokens, len(self.taps) * self.width)
         taps = dict(zip(self.taps, columns(out, [self.width] * len(self.taps)), strict=True))
-        h, y, qkv, wide, gated = (
-            ops.empty(tokens, n) for n in (self.width, self.width, sum(self.qkv), 2 * self.mlp, self.mlp)
-        )
+        h, y, qkv, gated = (ops.empty(tokens, n) for n in (self.width, self.width, sum(self.qkv), self.mlp))
         q, k, v = columns(qkv, self.qkv)
         qk, k, v = qkv[:, : sum(self.qkv[:2])], k[:real], v[:real]
-        gate, up = columns(wide, [self.mlp] * 2)
 
         update = None
         for number, w in enumerate(weights.blocks, 1):
@@ -80,8 +77,7 @@ class Qwen3:
             attended = ops.attention(q, k, v, self.heads, causal=True)
             update = Update(ops.linear(attended, w["attention_out"], y))
             ops.norm(x, h, self.eps, center=False, weight=w["mlp_norm"].data, update=update)
-            ops.linear(h, w["mlp_in"], wide)
-            update = Update(ops.linear(ops.swiglu(gate, up, gated), w["mlp_out"], y))
+            update = Update(ops.linear(ops.gated_linear(h, w["mlp_in"], gated), w["mlp_out"], y))
             if number in taps:
                 ops.add(x, y)
                 ops.copy(x, taps[number])

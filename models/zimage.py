@@ -166,10 +166,9 @@ class ZImage(Model):
         d, mlp, scales = self.width, self.mlp, F16_SCALES if ops.dtype == torch.float16 else {}
         attention_scale, attention_gate, mlp_scale, mlp_gate = vectors
 
-        def widen(norm: str, weight: Weight, scale: Tensor | None, update: Update | None) -> Tensor:
+        def normed(norm: str, weight: Weight, scale: Tensor | None, update: Update | None) -> Operand:
             h = ops.operand(len(x), d, weight)
-            ops.norm(x, h, self.eps, center=False, weight=w[norm].data, scale=scale, update=update)
-            return ops.linear(h, weight)
+            return ops.norm(x, h, self.eps, center=False, weight=w[norm].data, scale=scale, update=update)
 
         def shrunk(name: str, y: Tensor) -> Tensor:
             if name in scales:
@@ -179,14 +178,18 @@ class ZImage(Model):
         def narrow(name: str, h: Operand, gate: Tensor | None) -> Update:
             return Update(ops.linear(h, w[name]), gate, w[f"after_{name}"].data, self.eps * scales.get(name, 1) ** 2)
 
-        wide = widen("before_attention", w["qkv"], attention_scale, update)
+        wide = ops.linear(normed("before_attention", w["qkv"], attention_scale, update), w["qkv"])
         ops.head_norm_rope(
             wide[:, : 2 * d], self.heads, w["q_norm"].data, w["k_norm"].data, rope, HEAD_EPS, halves=False
         )
         q, k, v = columns(wide, [d] * 3)
         update = narrow("attention_out", shrunk("attention_out", ops.attention(q, k, v, self.heads)), attention_gate)
-        gate, up = columns(widen("before_mlp", w["mlp_in"], mlp_scale, update), [mlp] * 2)
-        gated = ops.swiglu(gate, shrunk("mlp_out", up), ops.operand(len(x), mlp, w["mlp_out"]))
+        h, gated = normed("before_mlp", w["mlp_in"], mlp_scale, update), ops.operand(len(x), mlp, w["mlp_out"])
+        if scales:  # the product of gate and up would overflow already
+            gate, up = columns(ops.linear(h, w["mlp_in"]), [mlp] * 2)
+            ops.swiglu(gate, shrunk("mlp_out", up), gated)
+        else:
+            ops.gated_linear(h, w["mlp_in"], gated)
         return narrow("mlp_out", gated, mlp_gate)
 
 

@@ -54,8 +54,12 @@ def profile(folder: str, quantize: str | None) -> None:
         print(f"{kernel.device_time_total / 1000:7.2f} ms {kernel.count:4} x  {kernel.key.removeprefix('void ')[:84]}")
 
 
-if __name__ == "__main__":
+def main() -> None:
     rooflines()
     for folder in sys.argv[1:]:
         profile(folder, None)
         profile(folder, "fp8")
+
+
+if __name__ == "__main__":
+    main()

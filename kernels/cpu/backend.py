@@ -8,10 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from iris_cli.errors import IrisError
-from iris_cli.kernels.contract import F32, Operand, Scaled, Tensor
+from iris_cli.kernels.contract import F32, Operand, Scaled, Tensor, Weight
 from iris_cli.kernels.native import build
 from iris_cli.kernels.native.backend import NativeOps
 
@@ -82,11 +81,23 @@ class CpuOps(NativeOps):
         else:
             super()._product(x, matrix, out)
 
+    def gated_linear(self, x: Operand, weight: Weight, out: Operand, lead: Tensor | None = None) -> Operand:
+        assert isinstance(x, Tensor) and isinstance(out, Tensor)
+        halves = _halves(weight) if self._widens() else None
+        if halves and weight.scales is not None:
+            tokens, (gate, up), (gate_scales, up_scales) = self._quantized(x), halves, weight.scales.chunk(2)
+            self.library.product(self._after(lead, out), tokens.data, tokens.scales, gate, gate_scales, up, up_scales)
+        elif halves and all(half.dtype == x.dtype for half in halves) and _whole_words(x, *halves):
+            self.library.product(self._after(lead, out), x, None, halves[0], None, halves[1], None)
+        else:
+            super().gated_linear(x, weight, out, lead)
+        return out
+
     def attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, *, causal: bool = False) -> Tensor:
         if not (self._widens() and _whole_words(q, k) and q.shape[1] // heads % 2 == 0):
             return super().attention(q, k, v, heads, causal=causal)
-        out, transposed = self.empty(*q.shape), F.pad(v, (0, 0, 0, len(v) % 2)).T.contiguous()
-        self.library.attention(out, q, k, transposed, heads, causal)
+        out = self.empty(*q.shape)
+        self.library.attention(out, q, k, v, heads, causal)
         return out
 
     def _quantize_weight(self, matrix: Tensor) -> Scaled:
@@ -112,6 +123,13 @@ class CpuOps(NativeOps):
         operands = unsigned.data, 1.0, 128, weight.data, weight.scales[:, 0], torch.zeros(1, dtype=torch.int64)
         y = torch.ops.onednn.qlinear_pointwise(*operands, None, 1.0, 0, dtype, "none", [], "")
         torch.mul(y, unsigned.scales.to(dtype), out=out)
+
+
+def _halves(weight: Weight) -> tuple[Tensor, ...] | None:
+    """The gate's matrix and the other, where they can be read as they lie."""
+    parts = tuple(part for part in weight.parts if isinstance(part, Tensor))
+    parts = parts[0].chunk(2) if len(parts) == 1 else parts
+    return parts if weight.plain and [2 * len(part) for part in parts] == [weight.rows] * 2 else None
 
 
 def _whole_words(*matrices: Tensor) -> bool:

@@ -130,10 +130,25 @@ void multiply(Words a, const Line* panel, Line* sums, bool accumulate) {
   }
 }
 
+// 2^v for v <= 0, to 1e-4: the results are rounded to bf16 anyway.
+__m512 power_of_two(__m512 v) {
+  v = _mm512_max_ps(_mm512_set1_ps(-150), v);
+  const __m512 whole = _mm512_roundscale_ps(v, _MM_FROUND_TO_NEAREST_INT), r = (v - whole) * 0.69314718f;
+  return _mm512_scalef_ps(1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f)))), whole);
+}
+
+__m512 silu(__m512 v) {
+  const __m512 small = power_of_two(_mm512_abs_ps(v) * -1.44269504f);
+  return (v < 0 ? v * small : v) / (1 + small);
+}
+
 template <bool Bytes>
-void product(View out, Words x, Words w, const float* x_scales, const float* w_scales) {
+void product(View out, Factor tokens, Factor weight, Factor up) {
   // Bytes are stored plus 128. The tokens are made signed; the weights' offset is taken out by a row of zeros.
-  const int64_t panels = ceil_div(x.rows, kLanes), blocks = ceil_div(w.rows, kBlock);
+  const Words x = words(tokens.values);
+  const Factor factors[] = {weight, up};
+  const int parts = up.values.data ? 2 : 1, width = kBlock / parts;
+  const int64_t panels = ceil_div(x.rows, kLanes), blocks = ceil_div(out.cols, width);
   const Lines packed = lines(panels * x.cols), offsets = lines(panels * kRows);
   const std::vector<int32_t> zeros(Bytes ? x.cols : 0, 0x80808080);
   torch::stable::parallel_for(0, panels, 1, [&](int64_t begin, int64_t end) {
@@ -146,24 +161,38 @@ void product(View out, Words x, Words w, const float* x_scales, const float* w_s
   torch::stable::parallel_for(0, blocks * panels, 1, [&](int64_t, int64_t) {
     const Lines sums = lines(kBlock);
     for (int64_t task; (task = next++) < blocks * panels;) {
-      const int64_t col = task / panels * kBlock, p = task % panels, row = p * kLanes;
-      for (int64_t k = 0; k < x.cols; k += kDepth)
-        multiply<Bytes>(w.part(col, kBlock, k, kDepth), &packed[p * x.cols + k], sums.get(), k > 0);
-      unpack(out, row, col, std::min<int64_t>(kBlock, w.rows - col), [&](int64_t i, int j) {
-        if constexpr (!Bytes) return sums[i].part[j];
-        const __m512i exact = _mm512_sub_epi32(__m512i(sums[i].part[j]), __m512i(offsets[p * kRows].part[j]));
-        const __m512 scales = _mm512_maskz_loadu_ps(first(x.rows - row - 16 * j), x_scales + row + 16 * j);
-        return _mm512_cvtepi32_ps(exact) * scales * w_scales[col + i];
-      });
+      const int64_t col = task / panels * width, p = task % panels, row = p * kLanes;
+      for (int64_t k = 0; k < x.cols; k += kDepth) {
+        for (int part = 0; part < parts; ++part) {
+          const Words w = words(factors[part].values).part(col, width, k, kDepth);
+          multiply<Bytes>(w, &packed[p * x.cols + k], &sums[part * width], k > 0);
+        }
+      }
+      const auto value = [&](int part, int64_t i, int j) {
+        const __m512 sum = sums[part * width + i].part[j];
+        if constexpr (!Bytes) return sum;
+        const __m512i exact = _mm512_sub_epi32(__m512i(sum), __m512i(offsets[p * kRows].part[j]));
+        const __m512 scales = _mm512_maskz_loadu_ps(first(x.rows - row - 16 * j), tokens.scales + row + 16 * j);
+        return _mm512_cvtepi32_ps(exact) * scales * factors[part].scales[col + i];
+      };
+      unpack(out, row, col, std::min<int64_t>(width, out.cols - col),
+             [&](int64_t i, int j) { return parts == 1 ? value(0, i, j) : silu(value(0, i, j)) * value(1, i, j); });
     }
   });
 }
 
-// 2^v for v <= 0, to 1e-4: the results are rounded to bf16 anyway.
-__m512 power_of_two(__m512 v) {
-  v = _mm512_max_ps(_mm512_set1_ps(-150), v);
-  const __m512 whole = _mm512_roundscale_ps(v, _MM_FROUND_TO_NEAREST_INT), r = (v - whole) * 0.69314718f;
-  return _mm512_scalef_ps(1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f)))), whole);
+// Row i of `to` becomes column col + i of the values, for 16 columns. It has whole runs of 32 keys, ending in zeros.
+void transpose_values(const View& values, int64_t col, int32_t* to, int64_t stride) {
+  const auto read = [&](int64_t key) {
+    const uint16_t* from = static_cast<uint16_t*>(values.data) + key * values.stride + col;
+    return _mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(key < values.rows ? first(values.cols - col) : 0, from));
+  };
+  for (int64_t key = 0; key < values.rows; key += 32) {
+    __m512 v[16];
+    for (int i = 0; i < 16; ++i) v[i] = __m512(read(key + 2 * i) | _mm512_slli_epi32(read(key + 2 * i + 1), 16));
+    transpose(v);
+    for (int i = 0; i < 16; ++i) _mm512_storeu_ps(to + i * stride + key / 2, v[i]);
+  }
 }
 
 // Turns a block of scores into packed weights, and rescales what has been summed so far to the new peaks.
@@ -188,13 +217,18 @@ void soften(Line* scores, int64_t keys, float scale, Line& peak, Line& total, Li
 
 }  // namespace
 
-void product(View out, View x, View x_scales, View weight, View weight_scales) {
-  const auto run = x.type == Type::Byte ? product<true> : product<false>;
-  run(out, words(x), words(weight), static_cast<float*>(x_scales.data), static_cast<float*>(weight_scales.data));
+void product(View out, Factor x, Factor weight, Factor up) {
+  (x.values.type == Type::Byte ? product<true> : product<false>)(out, x, weight, up);
 }
 
-void attention(View out, View q, View k, View v_transposed, int heads, bool causal) {
+void attention(View out, View q, View k, View v, int heads, bool causal) {
   const int64_t size = q.cols / heads, shared = q.cols / k.cols, panels = ceil_div(q.rows, kLanes);
+  const int64_t stride = 16 * (ceil_div(v.rows, 32) | 1), runs = ceil_div(v.cols, 16);  // odd, to spread over the cache
+  const Lines storage = lines(runs * stride / 4);
+  int32_t* transposed = reinterpret_cast<int32_t*>(storage.get());
+  torch::stable::parallel_for(0, runs, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t run = begin; run < end; ++run) transpose_values(v, 16 * run, transposed + 16 * run * stride, stride);
+  });
   const __m512i lane = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
   std::atomic<int64_t> next = 0;
   torch::stable::parallel_for(0, heads * panels, 1, [&](int64_t, int64_t) {
@@ -216,7 +250,7 @@ void attention(View out, View q, View k, View v_transposed, int heads, bool caus
           }
         }
         soften(scores.get(), keys, 1.44269504f / std::sqrt(float(size)), peak, total, sums.get(), size, weights.get());
-        const Words values = words(v_transposed).part(group * size, size, key / 2, ceil_div(keys, 2));
+        const Words values = {transposed + group * size * stride + key / 2, size, ceil_div(keys, 2), stride};
         multiply<false>(values, weights.get(), sums.get(), true);
       }
       unpack(out, row, head * size, size, [&](int64_t i, int j) { return sums[i].part[j] / total.part[j]; });

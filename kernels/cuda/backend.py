@@ -1,4 +1,4 @@
-"""The `cuda` backend: our fused kernels, with products in cuBLAS and attention and convolution in cuDNN."""
+"""The `cuda` backend: our fused kernels, cuBLAS and cuDNN. Hopper has our own attention and gated product too."""
 
 import os
 import shutil
@@ -16,6 +16,8 @@ from iris_cli.kernels.native import build
 from iris_cli.kernels.native.backend import NativeOps
 
 SCORES = 64 << 20  # attention scores held at a time, for heads too wide for a fused kernel
+HOPPER = 90
+GATED_ROWS = 1024  # up to here, too few of our tiles fill the GPU's last wave, and cuBLAS wins
 CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -33,8 +35,9 @@ def nvcc() -> list[str]:
 
 
 def extension(arch: int) -> build.Extension:
-    flags = (f"-gencode=arch=compute_{arch},code=sm_{arch}", "-DIRIS_GPU", "-Xcompiler=-fPIC,-fvisibility=hidden")
-    return build.Extension("cuda", nvcc, flags)
+    target, own = (f"{arch}a", ("-DIRIS_HOPPER",)) if arch == HOPPER else (str(arch), ())
+    flags = (f"-gencode=arch=compute_{target},code=sm_{target}", "-DIRIS_GPU", "-Xcompiler=-fPIC,-fvisibility=hidden")
+    return build.Extension("cuda", nvcc, flags + own)
 
 
 class CudaOps(NativeOps):
@@ -92,6 +95,23 @@ class CudaOps(NativeOps):
         self.library.quantize(out.data, out.scales, lead, gate, up, self._stream())
         return out
 
+    def gated_linear(self, x: Operand, weight: Weight, out: Operand, lead: Tensor | None = None) -> Operand:
+        if len(x) > GATED_ROWS and weight.plain and weight.rows % 512 == 0 and len(weight.parts) == 1:
+            leads = () if lead is None else (lead,)
+            if self._suit_hopper(x, weight.data, out, *leads):
+                assert isinstance(out, Tensor)
+                self.library.gated_product(self._after(lead, out), x, weight.data, self._stream())
+                return out
+        return super().gated_linear(x, weight, out, lead)
+
+    def _suit_hopper(self, *matrices: Operand) -> bool:
+        return self.arch == HOPPER and all(
+            isinstance(x, Tensor)
+            and x.dtype == torch.bfloat16
+            and x.data_ptr() % 16 == x.stride(0) % 8 == x.shape[1] % 8 == 0
+            for x in matrices
+        )
+
     def normals(self, seed: int, drawn: tuple[int, int, int], height: int, width: int) -> Tensor:
         out = self.empty(height, width, drawn[0], dtype=F32)
         self.library.normals(out.flatten(0, 1), seed, *drawn[1:], width, self._stream())
@@ -109,7 +129,11 @@ class CudaOps(NativeOps):
     def attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, *, causal: bool = False) -> Tensor:
         if heads == 1 and q.shape[1] > 256 and not causal and self._widens():
             return self._wide_attention(q, k, v)
-        if self.arch >= 90 and not causal:
+        if q.shape[1] == k.shape[1] == 128 * heads and not causal and self._suit_hopper(q, k, v):
+            out = self.empty(*q.shape)
+            self.library.attention(out, q, k, v, self._stream())
+            return out
+        if self.arch >= HOPPER and not causal:
             with sdpa_kernel(CUDNN_FIRST, set_priority=True):
                 return super().attention(q, k, v, heads)
         # cuDNN wins only from Hopper on, and compiles a plan for each shape: for the text encoder, each prompt length.

@@ -107,6 +107,11 @@ void with_type(Type type, F f) {
   if (type == Type::F16) f(__half{});
 }
 
+inline void check_launch() {
+  const cudaError_t error = cudaGetLastError();
+  if (error != cudaSuccess) throw std::runtime_error(std::string("iris kernel: ") + cudaGetErrorString(error));
+}
+
 // Calls launch(T{}, N): T is the first view's type, and N is 8 where every view can move in packs of 8, or else 1.
 template <class F>
 void dispatch(std::initializer_list<View> views, Stream stream, F launch) {
@@ -117,8 +122,7 @@ void dispatch(std::initializer_list<View> views, Stream stream, F launch) {
     if (wide) launch(t, std::integral_constant<int, 8>{}, static_cast<cudaStream_t>(stream));
     else launch(t, std::integral_constant<int, 1>{}, static_cast<cudaStream_t>(stream));
   });
-  const cudaError_t error = cudaGetLastError();
-  if (error != cudaSuccess) throw std::runtime_error(std::string("iris kernel: ") + cudaGetErrorString(error));
+  check_launch();
 }
 
 }  // namespace iris

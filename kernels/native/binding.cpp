@@ -136,20 +136,24 @@ View word_rows(const Tensor& t, bool bytes = false) {
   return v;
 }
 
-void product(Tensor out, Tensor x, Optional x_scales, Tensor weight, Optional weight_scales) {
-  const bool bytes = x_scales.has_value();
-  const View o = view(out), a = word_rows(x, bytes), w = word_rows(weight, bytes);
-  STD_TORCH_CHECK(o.type != Type::F16 && o.rows == a.rows && o.cols == w.rows && a.cols == w.cols &&
-                      weight_scales.has_value() == bytes,
-                  "iris: an argument has the wrong shape or type");
-  iris::product(o, a, view(x_scales, a.rows, 1), w, view(weight_scales, w.rows, 1));
+void product(Tensor out, Tensor x, Optional x_scales, Tensor weight, Optional weight_scales, Optional up,
+             Optional up_scales) {
+  const View o = view(out);
+  const auto factor = [&](const Tensor& t, const Optional& scales, int64_t rows) -> iris::Factor {
+    const View v = word_rows(t, x_scales.has_value());
+    STD_TORCH_CHECK(o.type != Type::F16 && v.rows == rows && v.cols == x.size(1) && !scales == !x_scales,
+                    "iris: an argument has the wrong shape or type");
+    return {v, static_cast<float*>(view(scales, rows, 1).data)};
+  };
+  iris::product(o, factor(x, x_scales, o.rows), factor(weight, weight_scales, o.cols),
+                up ? factor(*up, up_scales, o.cols) : iris::Factor{});
 }
 
-void attention(Tensor out, Tensor q, Tensor k, Tensor v_transposed, int64_t heads, bool causal) {
-  const View a = word_rows(q), b = word_rows(k), c = word_rows(v_transposed);
-  STD_TORCH_CHECK(heads > 0 && a.cols % (2 * heads) == 0 && a.cols % b.cols == 0 && c.rows == b.cols && c.cols >= b.rows,
+void attention(Tensor out, Tensor q, Tensor k, Tensor v, int64_t heads, bool causal) {
+  const View a = word_rows(q), b = word_rows(k);
+  STD_TORCH_CHECK(heads > 0 && a.cols % (2 * heads) == 0 && a.cols % b.cols == 0,
                   "iris: an argument has the wrong shape or type");
-  iris::attention(like(out, a), a, b, c, heads, causal);
+  iris::attention(like(out, a), a, b, like(v, b), heads, causal);
 }
 #endif
 
@@ -164,6 +168,25 @@ void normals(Tensor out, int64_t seed, int64_t rows, int64_t cols, int64_t width
   STD_TORCH_CHECK(width > 0 && width <= cols && o.rows % width == 0 && o.rows / width <= rows,
                   "iris: the picture is larger than what is drawn");
   iris::normals(o, seed, rows, cols, width, stream(s));
+}
+#endif
+
+#ifdef IRIS_HOPPER
+View aligned(const Tensor& t, int64_t rows, int64_t cols, int64_t multiple = 1) {
+  const View v = view(t, rows, cols, Type::BF16);
+  STD_TORCH_CHECK(v.rows == rows && cols % multiple == 0 && (reinterpret_cast<uintptr_t>(v.data) | 2 * v.stride) % 16 == 0,
+                  "iris: expected aligned rows of whole tiles");
+  return v;
+}
+
+void gated_product(Tensor out, Tensor x, Tensor weight, int64_t s) {
+  const View o = aligned(out, out.size(0), out.size(1), 256), a = aligned(x, o.rows, x.size(1), 8);
+  iris::hopper::gated_product(o, a, aligned(weight, 2 * o.cols, a.cols), stream(s));
+}
+
+void attention(Tensor out, Tensor q, Tensor k, Tensor v, int64_t s) {
+  const View o = aligned(out, out.size(0), out.size(1), 128), keys = aligned(k, k.size(0), o.cols);
+  iris::hopper::attention(o, aligned(q, o.rows, o.cols), keys, aligned(v, keys.rows, o.cols), stream(s));
 }
 #endif
 
@@ -188,12 +211,17 @@ IRIS_REGISTER(IRIS_LIBRARY) {
   m.def("quantize(Tensor(a!) out, Tensor(b!) scales, Tensor? lead, Tensor? gate, Tensor? up, int s) -> ()");
   m.def("unpack(Tensor(a!) out, Tensor data, Tensor? scales, Tensor? run_scales, int format, int s) -> ()");
 #ifdef IRIS_PRODUCTS
-  m.def("product(Tensor(a!) out, Tensor x, Tensor? x_scales, Tensor weight, Tensor? weight_scales) -> ()");
-  m.def("attention(Tensor(a!) out, Tensor q, Tensor k, Tensor v_transposed, int heads, bool causal) -> ()");
+  m.def("product(Tensor(a!) out, Tensor x, Tensor? x_scales, Tensor weight, Tensor? weight_scales, Tensor? up=None, "
+        "Tensor? up_scales=None) -> ()");
+  m.def("attention(Tensor(a!) out, Tensor q, Tensor k, Tensor v, int heads, bool causal) -> ()");
 #endif
 #ifdef IRIS_GPU
   m.def("softmax(Tensor(a!) out, Tensor x, float scale, int s) -> ()");
   m.def("normals(Tensor(a!) out, int seed, int rows, int cols, int width, int s) -> ()");
+#endif
+#ifdef IRIS_HOPPER
+  m.def("gated_product(Tensor(a!) out, Tensor x, Tensor weight, int s) -> ()");
+  m.def("attention(Tensor(a!) out, Tensor q, Tensor k, Tensor v, int s) -> ()");
 #endif
 }
 
@@ -214,5 +242,9 @@ IRIS_IMPLEMENT(IRIS_LIBRARY) {
 #ifdef IRIS_GPU
   m.impl("softmax", TORCH_BOX(&softmax));
   m.impl("normals", TORCH_BOX(&normals));
+#endif
+#ifdef IRIS_HOPPER
+  m.impl("gated_product", TORCH_BOX(&gated_product));
+  m.impl("attention", TORCH_BOX(&attention));
 #endif
 }

@@ -41,16 +41,31 @@ void group_norm(View out, View x, View stats, View weight, View bias, float eps,
 void upsample(View out, View phases, View bias, int width, Stream stream);
 
 #ifdef IRIS_PRODUCTS
-// out = x @ weight.T, of bf16, or of `quantize`'s bytes and their scales.
-void product(View out, View x, View x_scales, View weight, View weight_scales);
-// In bf16. The transposed values have a column of zeros after an odd number of keys.
-void attention(View out, View q, View k, View v_transposed, int heads, bool causal);
+// A matrix of bf16, or of `quantize`'s bytes with a scale for each row.
+struct Factor {
+  View values;
+  const float* scales = nullptr;
+};
+// out = x @ weight.T, or with `up`, silu(x @ weight.T) * (x @ up.T) to the precision of bf16.
+void product(View out, Factor x, Factor weight, Factor up);
+// In bf16.
+void attention(View out, View q, View k, View v, int heads, bool causal);
 #endif
 
 #ifdef IRIS_GPU
 // out = softmax(scale * x) along each row.
 void softmax(View out, View x, float scale, Stream stream);
 void normals(View out, uint64_t seed, int rows, int cols, int width, Stream stream);
+#endif
+
+#ifdef IRIS_HOPPER
+// In bf16, with every row on a 16-byte boundary.
+namespace hopper {
+// out = silu(gate) * up, which are the halves of x @ weight.T. The width of out is a multiple of 256.
+void gated_product(View out, View x, View weight, Stream stream);
+// For as many heads of keys as of queries, each 128 wide.
+void attention(View out, View q, View k, View v, Stream stream);
+}  // namespace hopper
 #endif
 
 // Writes (count, mean, variance) from sums taken about `origin`, pooled with `prior` if there is one.

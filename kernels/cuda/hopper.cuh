@@ -1,0 +1,170 @@
+// What our kernels for Hopper's matrix units share: the matrix instructions, and a ring of tiles that feeds them.
+//
+// Blocks work in pairs and stay for the whole launch. Each has two groups of 128 threads that multiply, and one thread
+// that orders tiles from the copy engine. A tile that both blocks need is read once and lands in both.
+#pragma once
+#include <cuda.h>
+#include <dlfcn.h>
+
+#include "common.cuh"
+
+namespace iris::hopper {
+
+constexpr int kGroup = 128, kBlock = 3 * kGroup;
+constexpr int kWidth = 64, kLine = 2 * kWidth;  // a row of a tile, in bf16 and in bytes. 8 rows are swizzled together.
+
+// How the copy engine cuts a matrix into tiles. What lies past its edges reads as zeros.
+inline CUtensorMap tiles_of(View v, int tile_rows) {
+  static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
+      dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuTensorMapEncodeTiled"));
+  const cuuint64_t size[] = {cuuint64_t(v.cols), cuuint64_t(v.rows)}, stride = 2 * std::max(v.stride, v.cols);
+  const cuuint32_t tile[] = {kWidth, cuuint32_t(tile_rows)}, ones[] = {1, 1};
+  CUtensorMap map;
+  if (!encode || encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, v.data, size, &stride, tile, ones,
+                        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE))
+    throw std::runtime_error("iris kernel: the driver can't cut a matrix into tiles");
+  return map;
+}
+
+// Starts as many pairs of blocks as fit the GPU at once, or as there are tasks.
+template <auto Kernel, class Ring, class... Arguments>
+void launch(int tasks, Stream stream, Arguments... arguments) {
+  cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, Ring::kShared);
+  const cudaLaunchConfig_t shape = {dim3(2), dim3(kBlock), Ring::kShared};
+  int pairs = 0;
+  if (cudaOccupancyMaxActiveClusters(&pairs, Kernel, &shape) == cudaSuccess)
+    Kernel<<<2 * std::min(pairs, tasks), kBlock, Ring::kShared, static_cast<cudaStream_t>(stream)>>>(arguments...);
+  check_launch();
+}
+
+__device__ inline int rank() { return blockIdx.x % 2; }
+__device__ inline int first_task() { return blockIdx.x / 2; }
+__device__ inline int task_step() { return gridDim.x / 2; }
+__device__ inline int group() { return __shfl_sync(~0u, threadIdx.x / kGroup, 0); }  // so that it is known to be uniform
+
+// Of a block's 128 rows of results, a thread holds this row and the one 8 below it; of every 8 columns, this and the
+// next. Its sum i is in the lower row if i & 2, and in column i / 4 * 8 + own_col() + i % 2.
+__device__ inline int own_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
+__device__ inline int own_col() { return threadIdx.x % 4 * 2; }
+
+using Pair = __nv_bfloat162;
+__device__ inline Pair& pair_at(const View& v, int row, int col) {
+  return reinterpret_cast<Pair&>(at<BFloat16, 2>(v, row, col));
+}
+
+// Item n of a launch goes through slot n % Slots. A slot is refilled once all 16 multiplying warps of the pair let go.
+template <int Slots, int Bytes>
+class Ring {
+ public:
+  static constexpr int kShared = Slots * Bytes + 1024;
+
+  // Runs the two roles. The multiplying groups take most of the third one's registers.
+  template <class Fetch, class Multiply>
+  __device__ void run(Fetch fetch, Multiply multiply) {
+    extern __shared__ uint8_t tile_storage[];
+    __shared__ uint64_t barriers[2 * Slots];
+    tiles_ = (__cvta_generic_to_shared(tile_storage) + 1023) & ~1023, barriers_ = __cvta_generic_to_shared(barriers);
+    if (threadIdx.x == 0) {
+      for (int i = 0; i < Slots; ++i)
+        asm volatile("mbarrier.init.shared.b64 [%0], 1; mbarrier.init.shared.b64 [%1], 16;" ::"r"(full(i)), "r"(empty(i)));
+      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+    meet();
+    if (group() == 2) {
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+      if (threadIdx.x == 2 * kGroup) fetch();
+    } else {
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+      multiply();
+    }
+    meet();  // the other block may still be signalling to this one
+  }
+
+  __device__ void claim(uint32_t n) const {
+    await(empty(n), (n / Slots + 1) % 2);
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(full(n)), "n"(Bytes) : "memory");
+  }
+
+  __device__ void fetch(uint32_t n, int offset, const CUtensorMap& map, int row, int col, bool for_both) const {
+#define IRIS_FETCH(how, ...)                                                                      \
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" how \
+               ::"r"(slot(n) + offset), "l"(&map), "r"(col), "r"(row), "r"(full(n)), "h"(uint16_t(3)) : "memory")
+    if (for_both) IRIS_FETCH(".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;");
+    else IRIS_FETCH(" [%0], [%1, {%2, %3}], [%4];");
+  }
+
+  // The item's address, once it is whole.
+  __device__ uint32_t take(uint32_t n) const { return await(full(n), n / Slots % 2), slot(n); }
+
+  __device__ void release(uint32_t n) const {
+    if (threadIdx.x % 32 < 2)
+      asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }"
+                   ::"r"(empty(n)), "r"(threadIdx.x % 32) : "memory");
+  }
+
+ private:
+  __device__ uint32_t slot(uint32_t n) const { return tiles_ + n % Slots * Bytes; }
+  __device__ uint32_t full(uint32_t n) const { return barriers_ + n % Slots * 16; }
+  __device__ uint32_t empty(uint32_t n) const { return full(n) + 8; }
+  __device__ static void meet() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+  __device__ static void await(uint32_t barrier, uint32_t phase) {
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }"
+                 ::"r"(barrier), "r"(phase) : "memory");
+  }
+
+  uint32_t tiles_, barriers_;
+};
+
+// A tile as an operand. Adding 1 moves it on by 16 bytes. A transposed one continues in a tile `apart` bytes on.
+__device__ inline uint64_t operand(uint32_t address, uint32_t apart = 16) {
+  return 1ull << 62 | 1024ull / 16 << 32 | apart / 16 << 16 | (address & 0x3ffff) / 16;
+}
+
+// Products run in the background, in batches.
+__device__ inline void begin_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void end_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all but the last `Left` batches.
+template <int Left>
+__device__ void finish_batches() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Left) : "memory");
+}
+
+// Keeps the compiler from moving any use of these sums across this point.
+template <int N>
+__device__ void pin(float (&sums)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+#define IRIS_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+                  "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define IRIS_32(i) IRIS_8(i), IRIS_8(i + 8), IRIS_8(i + 16), IRIS_8(i + 24)
+#define IRIS_TEN(n) "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
+#define IRIS_MULTIPLY(shape, add)                                                                       \
+  "{ .reg .pred p; setp.ne.b32 p, " add ", 0; wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 {" \
+  IRIS_TEN() IRIS_TEN(1) IRIS_TEN(2) IRIS_TEN(3) IRIS_TEN(4) IRIS_TEN(5)
+
+// d (+)= a @ b.T, for 64 rows of a, 256 of b and 16 columns.
+__device__ inline void multiply(float (&d)[128], uint64_t a, uint64_t b, int add) {
+  asm volatile(IRIS_MULTIPLY("m64n256k16", "%130") IRIS_TEN(6) IRIS_TEN(7) IRIS_TEN(8) IRIS_TEN(9) IRIS_TEN(10)
+               IRIS_TEN(11) "%120, %121, %122, %123, %124, %125, %126, %127}, %128, %129, p, 1, 1, 0, 0; }"
+               : IRIS_32(0), IRIS_32(32), IRIS_32(64), IRIS_32(96) : "l"(a), "l"(b), "r"(add));
+}
+
+// Likewise for 144 rows of b, with a in four registers that are laid out like pairs of sums.
+__device__ inline void multiply(float (&d)[72], const uint32_t* a, uint64_t b, int add) {
+  asm volatile(IRIS_MULTIPLY("m64n144k16", "%77") IRIS_TEN(6)
+               "%70, %71}, {%72, %73, %74, %75}, %76, p, 1, 1, 0; }"
+               : IRIS_32(0), IRIS_32(32), IRIS_8(64) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add));
+}
+
+// d (+)= a @ b, for 16 rows and 128 columns of b.
+__device__ inline void multiply(float (&d)[64], const uint32_t* a, uint64_t b, int add) {
+  asm volatile(IRIS_MULTIPLY("m64n128k16", "%69")
+               "%60, %61, %62, %63}, {%64, %65, %66, %67}, %68, p, 1, 1, 1; }"
+               : IRIS_32(0), IRIS_32(32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add));
+}
+
+}  // namespace iris::hopper
