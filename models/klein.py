@@ -209,7 +209,7 @@ class Forward:
         qkv = ops.linear(h, w["qkv"])
         self.rotate(qkv, slice(None), w)
         q, k, v = columns(qkv, [d] * 3)
-        attended = ops.attention(q, k, v, self.model.heads)[rows]
+        attended = ops.attention(q[rows], k, v, self.model.heads)
         both = ops.gated_linear(h[rows], w["mlp_in"], ops.operand(len(attended), d + mlp, w["out"]), attended)
         return ops.linear(both, w["out"])
 

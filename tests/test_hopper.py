@@ -22,7 +22,7 @@ def random(*shape):
     return torch.randn(shape, generator=torch.Generator("cuda").manual_seed(sum(shape)), device="cuda").bfloat16()
 
 
-@pytest.mark.parametrize("rows", [1025, 1152, 2304, 2305, 2560, 4128, 4737])
+@pytest.mark.parametrize("rows", [1024, 1025, 1152, 2304, 2305, 2560, 4128, 4737])
 @pytest.mark.parametrize(("inner", "cols"), [(8, 256), (1096, 2816)])
 def test_gated_product(ops, monkeypatch, rows, inner, cols):
     monkeypatch.delattr(Ops, "gated_linear")
@@ -38,11 +38,20 @@ def test_the_gated_product_rounds_like_its_two_halves(ops):
 
 @pytest.mark.parametrize("sharpness", [1, 30])
 @pytest.mark.parametrize(
-    ("rows", "keys", "heads"), [(64, 144, 1), (65, 145, 2), (129, 7, 3), (1100, 1007, 31), (1217, 288, 30)]
+    ("rows", "keys", "heads"),
+    [(64, 144, 1), (65, 145, 2), (129, 7, 3), (1100, 1007, 31), (1217, 288, 30), (1536, 9, 24)],
 )
 def test_attention(ops, monkeypatch, rows, keys, heads, sharpness):
     monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
     assert cases.case(cases.attention, rows, keys, heads, heads, 128, sharpness=sharpness).failure(ops) is None
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys", "heads", "groups"), [(512, 1, 32, 8), (512, 19, 32, 8), (45, 45, 3, 1), (700, 700, 32, 8)]
+)
+def test_causal_attention_with_shared_keys(ops, monkeypatch, rows, keys, heads, groups):
+    monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
+    assert cases.case(cases.attention, rows, keys, heads, groups, 128, causal=True, sharpness=4).failure(ops) is None
 
 
 def test_attention_is_the_same_every_time(ops):

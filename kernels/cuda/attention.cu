@@ -3,6 +3,7 @@
 // A block keeps 128 queries of one head in registers, and takes keys and values in tiles. A group's softmax of one tile
 // overlaps its product with the tile before, and the other group's products.
 #ifdef IRIS_HOPPER
+#include <cfloat>
 #include <cmath>
 
 #include "hopper.cuh"
@@ -23,7 +24,7 @@ __device__ float power_of_two(float v) {
 
 // The running softmax of a thread's two rows.
 struct Softmax {
-  float origin[2] = {-INFINITY, -INFINITY}, total[2] = {}, decay[2];
+  float origin[2] = {-FLT_MAX, -FLT_MAX}, total[2] = {}, decay[2];  // finite, since a whole tile may be masked
 
   // Turns scores into weights. Returns whether what has been summed so far must be multiplied by `decay`.
   __device__ bool weigh(float (&scores)[kKeys / 2]) {
@@ -51,42 +52,66 @@ struct Softmax {
 __device__ void await_turn(int own) { asm volatile("bar.sync %0, 256;" ::"r"(1 + own) : "memory"); }
 __device__ void pass_turn(int own) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - own) : "memory"); }
 
+struct Task {
+  int row, col, key_col;
+  bool shares_keys, busy;
+};
+
+// The blocks of a pair take neighbouring tiles of queries. Where the last wave would leave half the GPU idle, each of
+// its tasks is given out twice, for one group each.
+struct Tasks {
+  int rows, heads, per_key_head;
+  __host__ __device__ int per_head() const { return (rows + kQueries - 1) / kQueries; }
+  __host__ __device__ int distinct() const { return (heads * per_head() + 1) / 2; }
+  __device__ int halved() const { return 2 * (distinct() % task_step()) <= task_step() ? distinct() % task_step() : 0; }
+  __device__ int count() const { return distinct() + halved(); }
+
+  __device__ Task of(int index, int own) const {
+    const int half = index - (distinct() - halved()), tile = 2 * (half < 0 ? index : index - (half + 1) / 2) + rank();
+    const int head = tile / per_head(), row = tile % per_head() * kQueries, key_head = head / per_key_head;
+    const bool busy = head < heads && row + own * kQueries / 2 < rows && (half < 0 || half % 2 == own);
+    return {row, head * kHead, key_head * kHead, key_head == (tile ^ 1) / per_head() / per_key_head, busy};
+  }
+};
+
+template <bool Causal>
 __global__ __cluster_dims__(2) __launch_bounds__(kBlock, 1) void attention_kernel(
-    const __grid_constant__ CUtensorMap k, const __grid_constant__ CUtensorMap v, View out, View q, int keys,
-    int per_head, int tasks) {
-  const int tiles = (keys + kKeys - 1) / kKeys;
-  // The blocks of a pair take neighbouring tiles of queries, and share keys and values where those are of one head.
-  const auto first_col = [&](int task, int block) { return (2 * task + block) / per_head * kHead; };
-  const auto first_row = [&](int task) {
-    return first_col(task, rank()) < q.cols ? (2 * task + rank()) % per_head * kQueries : int(q.rows);
-  };
+    const __grid_constant__ CUtensorMap k, const __grid_constant__ CUtensorMap v, View out, View q, int keys, Tasks tasks) {
+  const int tiles = (keys + kKeys - 1) / kKeys, count = tasks.count();
   Tiles ring;
   uint32_t n = 0;
   const auto fetch = [&] {
-    for (int task = first_task(); task < tasks; task += task_step()) {
-      const int col = first_col(task, rank());
-      const bool shared = col == first_col(task, 1 - rank());
-      for (int item = 2 * tiles - 1; item >= 0; --item, ++n) {  // backwards, so that only the first tile needs a mask
+    for (int index = first_task(); index < count; index += task_step()) {
+      const Task task = tasks.of(index, 0);
+      for (int item = 2 * tiles - 1; item >= 0; --item, ++n) {  // backwards, so that only the first tile is ragged
         ring.claim(n);
         for (int half = 0; half < 2; ++half) {
-          if (half == rank() || !shared)
-            ring.fetch(n, half * kHalf, item % 2 ? k : v, item / 2 * kKeys, col + half * kWidth, shared);
+          if (half == rank() || !task.shares_keys)
+            ring.fetch(n, half * kHalf, item % 2 ? k : v, item / 2 * kKeys, task.key_col + half * kWidth, task.shares_keys);
         }
       }
     }
   };
-  ring.run(fetch, [&] {
+  const auto attend = [&] {
     float scores[kKeys / 2], sums[kHead / 2];
     uint32_t queries[kHead / 4], weights[kKeys / 4];
     const int own = group();
 
-    const auto read_queries = [&](int task) {
-      if (first_row(task) >= q.rows) return;
+    const auto prepare = [&](int index) {
+      const Task task = tasks.of(index, own);
+      if (index >= count || !task.busy) return task;
 #pragma unroll
       for (int i = 0; i < kHead / 4; ++i) {
-        const int row = min(first_row(task) + own_row() + i % 2 * 8, int(q.rows) - 1);
-        const Pair& first = pair_at(q, row, first_col(task, rank()) + own_col());
+        const Pair& first = pair_at(q, min(task.row + own_row() + i % 2 * 8, tasks.rows - 1), task.col + own_col());
         queries[i] = __ldg(reinterpret_cast<const uint32_t*>(&first) + i / 2 * 4);
+      }
+      return task;
+    };
+    const auto mask = [&](int tile, int row) {
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i) {
+        const int seen = Causal ? min(keys, row + i / 2 % 2 * 8 + 1) : keys;
+        if (i / 4 * 8 + i % 2 >= seen - tile * kKeys - own_col()) scores[i] = -INFINITY;
       }
     };
     const auto score = [&](uint32_t tile) {
@@ -109,16 +134,17 @@ __global__ __cluster_dims__(2) __launch_bounds__(kBlock, 1) void attention_kerne
     };
 
     if (own) pass_turn(own);
-    read_queries(first_task());
-    for (int task = first_task(); task < tasks; task += task_step()) {
-      if (first_row(task) + own * kQueries / 2 >= q.rows) {  // no rows for this group, but the others wait for it
+    Task task = prepare(first_task());
+    for (int index = first_task(); index < count; index += task_step()) {
+      if (!task.busy) {  // the others still wait for this group
         for (int item = 0; item < 2 * tiles; ++item, ++n) {
           ring.take(n), ring.release(n);
           if (item % 2 == 0) await_turn(own), pass_turn(own);
         }
-        read_queries(task + task_step());
+        task = prepare(index + task_step());
         continue;
       }
+      const int row = task.row + own_row(), col = task.col + own_col();
       Softmax softmax;
       await_turn(own);
       score(ring.take(n));
@@ -126,13 +152,11 @@ __global__ __cluster_dims__(2) __launch_bounds__(kBlock, 1) void attention_kerne
 #pragma unroll
       for (float& each : sums) each = 0;
       finish_batches<0>(), pin(scores), ring.release(n);
-#pragma unroll
-      for (int i = 0; i < kKeys / 2; ++i)
-        if (i / 4 * 8 + i % 2 >= keys - (tiles - 1) * kKeys - own_col()) scores[i] = -INFINITY;
+      mask(tiles - 1, row);
       softmax.weigh(scores);
       narrow();
 #pragma unroll 1
-      for (int tile = 1; tile < tiles; ++tile, n += 2) {
+      for (int tile = tiles - 2; tile >= 0; --tile, n += 2) {
         const uint32_t values = ring.take(n + 1), next = ring.take(n + 2);
         pin(sums);
         await_turn(own);
@@ -140,15 +164,18 @@ __global__ __cluster_dims__(2) __launch_bounds__(kBlock, 1) void attention_kerne
         sum(values);
         pass_turn(own);
         finish_batches<1>(), pin(scores), ring.release(n + 2);
+        if (Causal) mask(tile, row);
         const bool moved = softmax.weigh(scores);
-        pin(scores), finish_batches<0>(), pin(sums), ring.release(n + 1);
-        if (moved) {
+        pin(scores);
+        if (moved) {  // waiting before this branch would let the assembler put the exponentials off until afterwards
+          finish_batches<0>(), pin(sums);
 #pragma unroll
           for (int i = 0; i < kHead / 2; ++i) sums[i] *= softmax.decay[i / 2 % 2];
         }
+        finish_batches<0>(), pin(sums), pin(scores), ring.release(n + 1);
         narrow();
       }
-      read_queries(task + task_step());
+      task = prepare(index + task_step());
       pin(sums);
       sum(ring.take(n + 1));
       finish_batches<0>(), pin(sums), ring.release(n + 1);
@@ -156,24 +183,24 @@ __global__ __cluster_dims__(2) __launch_bounds__(kBlock, 1) void attention_kerne
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         const float factor = 1 / reduce_lanes(softmax.total[r], 4, Sum{});
-        const int row = first_row(task) + own_row() + 8 * r, col = first_col(task, rank()) + own_col();
 #pragma unroll
         for (int i = 2 * r; i < kHead / 2; i += 4) {
           const Pair y = __floats2bfloat162_rn(sums[i] * factor, sums[i + 1] * factor);
-          if (row < out.rows) pair_at(out, row, col + i / 4 * 8) = y;
+          if (row + 8 * r < out.rows) pair_at(out, row + 8 * r, col + i / 4 * 8) = y;
         }
       }
     }
     if (!own) await_turn(own);
-  });
+  };
+  ring.run(fetch, attend, [](int, int) {});
 }
 
 }  // namespace
 
-void attention(View out, View q, View k, View v, Stream stream) {
-  const int per_head = ceil_div(q.rows, kQueries), tasks = ceil_div(per_head * (q.cols / kHead), 2);
-  launch<attention_kernel, Tiles>(tasks, stream, tiles_of(k, kKeys), tiles_of(v, kKeys), out, q, int(k.rows),
-                                  per_head, tasks);
+void attention(View out, View q, View k, View v, bool causal, Stream stream) {
+  const Tasks tasks = {int(q.rows), int(q.cols / kHead), int(q.cols / k.cols)};
+  launch<Tiles>(causal ? attention_kernel<true> : attention_kernel<false>, 2 * tasks.distinct(), stream,
+                tiles_of(k, kKeys), tiles_of(v, kKeys), out, q, int(k.rows), tasks);
 }
 
 }  // namespace iris::hopper

@@ -17,7 +17,7 @@ from iris_cli.kernels.native.backend import NativeOps
 
 SCORES = 64 << 20  # attention scores held at a time, for heads too wide for a fused kernel
 HOPPER = 90
-GATED_ROWS = 1024  # up to here, too few of our tiles fill the GPU's last wave, and cuBLAS wins
+GATED_ROWS = 1024  # below it, too few of our tiles fill the GPU's last wave, and cuBLAS wins
 CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -96,11 +96,10 @@ class CudaOps(NativeOps):
         return out
 
     def gated_linear(self, x: Operand, weight: Weight, out: Operand, lead: Tensor | None = None) -> Operand:
-        if len(x) > GATED_ROWS and weight.plain and weight.rows % 512 == 0 and len(weight.parts) == 1:
+        if len(x) >= GATED_ROWS and weight.plain and weight.rows % 512 == 0 and len(weight.parts) == 1:
             leads = () if lead is None else (lead,)
             if self._suit_hopper(x, weight.data, out, *leads):
-                assert isinstance(out, Tensor)
-                self.library.gated_product(self._after(lead, out), x, weight.data, self._stream())
+                self.library.gated_product(out, lead, x, weight.data, self._stream())
                 return out
         return super().gated_linear(x, weight, out, lead)
 
@@ -129,9 +128,9 @@ class CudaOps(NativeOps):
     def attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, *, causal: bool = False) -> Tensor:
         if heads == 1 and q.shape[1] > 256 and not causal and self._widens():
             return self._wide_attention(q, k, v)
-        if q.shape[1] == k.shape[1] == 128 * heads and not causal and self._suit_hopper(q, k, v):
+        if q.shape[1] == 128 * heads and self._suit_hopper(q, k, v):
             out = self.empty(*q.shape)
-            self.library.attention(out, q, k, v, self._stream())
+            self.library.attention(out, q, k, v, causal, self._stream())
             return out
         if self.arch >= HOPPER and not causal:
             with sdpa_kernel(CUDNN_FIRST, set_priority=True):

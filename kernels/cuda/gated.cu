@@ -32,7 +32,8 @@ struct Tasks {
 };
 
 __global__ __cluster_dims__(2) __launch_bounds__(kBlock, 1) void gated_kernel(
-    const __grid_constant__ CUtensorMap x, const __grid_constant__ CUtensorMap weight, View out, Tasks tasks, int steps) {
+    const __grid_constant__ CUtensorMap x, const __grid_constant__ CUtensorMap weight, View out, View lead, Tasks tasks,
+    int steps) {
   Tiles ring;
   uint32_t n = 0;
   const auto fetch = [&] {
@@ -48,7 +49,7 @@ __global__ __cluster_dims__(2) __launch_bounds__(kBlock, 1) void gated_kernel(
       }
     }
   };
-  ring.run(fetch, [&] {
+  const auto compute = [&] {
     float sums[128];
     Pair parked[64];
     int row = out.rows, col = 0;  // of what is parked
@@ -92,15 +93,21 @@ __global__ __cluster_dims__(2) __launch_bounds__(kBlock, 1) void gated_kernel(
     }
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) write(piece);
+  };
+  ring.run(fetch, compute, [&](int thread, int threads) {
+    const int packs = lead.cols / 8;
+    for (int i = thread; i < lead.rows * packs; i += threads)
+      at<BFloat16, 8>(out, i / packs, i % packs * 8 - lead.cols) = load<BFloat16, 8>(lead, i / packs, i % packs * 8);
   });
 }
 
 }  // namespace
 
-void gated_product(View out, View x, View weight, Stream stream) {
+void gated_product(View out, View lead, View x, View weight, Stream stream) {
+  out.data = static_cast<BFloat16*>(out.data) + lead.cols, out.cols -= lead.cols;
   const Tasks tasks = {int(ceil_div(out.rows, kSide)), int(out.cols / kSide)};
   const int steps = std::max<int>(2 * kPieces, ceil_div(x.cols, kWidth));
-  launch<gated_kernel, Tiles>(tasks.count(), stream, tiles_of(x, kSide), tiles_of(weight, kSide), out, tasks, steps);
+  launch<Tiles>(gated_kernel, tasks.count(), stream, tiles_of(x, kSide), tiles_of(weight, kSide), out, lead, tasks, steps);
 }
 
 }  // namespace iris::hopper

@@ -28,13 +28,13 @@ inline CUtensorMap tiles_of(View v, int tile_rows) {
 }
 
 // Starts as many pairs of blocks as fit the GPU at once, or as there are tasks.
-template <auto Kernel, class Ring, class... Arguments>
-void launch(int tasks, Stream stream, Arguments... arguments) {
-  cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, Ring::kShared);
+template <class Ring, class... Arguments>
+void launch(void (*kernel)(Arguments...), int tasks, Stream stream, Arguments... arguments) {
+  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, Ring::kShared);
   const cudaLaunchConfig_t shape = {dim3(2), dim3(kBlock), Ring::kShared};
   int pairs = 0;
-  if (cudaOccupancyMaxActiveClusters(&pairs, Kernel, &shape) == cudaSuccess)
-    Kernel<<<2 * std::min(pairs, tasks), kBlock, Ring::kShared, static_cast<cudaStream_t>(stream)>>>(arguments...);
+  if (cudaOccupancyMaxActiveClusters(&pairs, kernel, &shape) == cudaSuccess)
+    kernel<<<2 * std::min(pairs, tasks), kBlock, Ring::kShared, static_cast<cudaStream_t>(stream)>>>(arguments...);
   check_launch();
 }
 
@@ -59,9 +59,10 @@ class Ring {
  public:
   static constexpr int kShared = Slots * Bytes + 1024;
 
-  // Runs the two roles. The multiplying groups take most of the third one's registers.
-  template <class Fetch, class Multiply>
-  __device__ void run(Fetch fetch, Multiply multiply) {
+  // Runs the roles. The multiplying groups take most of the third one's registers. Its other warps call `help`, with
+  // their thread's number among all such, and how many there are.
+  template <class Fetch, class Multiply, class Help>
+  __device__ void run(Fetch fetch, Multiply multiply, Help help) {
     extern __shared__ uint8_t tile_storage[];
     __shared__ uint64_t barriers[2 * Slots];
     tiles_ = (__cvta_generic_to_shared(tile_storage) + 1023) & ~1023, barriers_ = __cvta_generic_to_shared(barriers);
@@ -73,7 +74,9 @@ class Ring {
     meet();
     if (group() == 2) {
       asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+      const int helper = threadIdx.x - 2 * kGroup - 32, helpers = kGroup - 32;
       if (threadIdx.x == 2 * kGroup) fetch();
+      if (helper >= 0) help(blockIdx.x * helpers + helper, gridDim.x * helpers);
     } else {
       asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
       multiply();

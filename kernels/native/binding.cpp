@@ -179,14 +179,16 @@ View aligned(const Tensor& t, int64_t rows, int64_t cols, int64_t multiple = 1) 
   return v;
 }
 
-void gated_product(Tensor out, Tensor x, Tensor weight, int64_t s) {
-  const View o = aligned(out, out.size(0), out.size(1), 256), a = aligned(x, o.rows, x.size(1), 8);
-  iris::hopper::gated_product(o, a, aligned(weight, 2 * o.cols, a.cols), stream(s));
+void gated_product(Tensor out, Optional lead, Tensor x, Tensor weight, int64_t s) {
+  const View a = aligned(x, x.size(0), x.size(1), 8), w = aligned(weight, weight.size(0), a.cols);
+  const View first = lead ? aligned(*lead, a.rows, lead->size(1), 8) : View{};
+  STD_TORCH_CHECK(w.rows % 512 == 0, "iris: expected aligned rows of whole tiles");
+  iris::hopper::gated_product(aligned(out, a.rows, first.cols + w.rows / 2), first, a, w, stream(s));
 }
 
-void attention(Tensor out, Tensor q, Tensor k, Tensor v, int64_t s) {
-  const View o = aligned(out, out.size(0), out.size(1), 128), keys = aligned(k, k.size(0), o.cols);
-  iris::hopper::attention(o, aligned(q, o.rows, o.cols), keys, aligned(v, keys.rows, o.cols), stream(s));
+void attention(Tensor out, Tensor q, Tensor k, Tensor v, bool causal, int64_t s) {
+  const View keys = aligned(k, k.size(0), k.size(1), 128), a = aligned(q, q.size(0), q.size(1), keys.cols);
+  iris::hopper::attention(aligned(out, a.rows, a.cols), a, keys, aligned(v, keys.rows, keys.cols), causal, stream(s));
 }
 #endif
 
@@ -220,8 +222,8 @@ IRIS_REGISTER(IRIS_LIBRARY) {
   m.def("normals(Tensor(a!) out, int seed, int rows, int cols, int width, int s) -> ()");
 #endif
 #ifdef IRIS_HOPPER
-  m.def("gated_product(Tensor(a!) out, Tensor x, Tensor weight, int s) -> ()");
-  m.def("attention(Tensor(a!) out, Tensor q, Tensor k, Tensor v, int s) -> ()");
+  m.def("gated_product(Tensor(a!) out, Tensor? lead, Tensor x, Tensor weight, int s) -> ()");
+  m.def("attention(Tensor(a!) out, Tensor q, Tensor k, Tensor v, bool causal, int s) -> ()");
 #endif
 }
 

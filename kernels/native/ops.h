@@ -61,10 +61,10 @@ void normals(View out, uint64_t seed, int rows, int cols, int width, Stream stre
 #ifdef IRIS_HOPPER
 // In bf16, with every row on a 16-byte boundary.
 namespace hopper {
-// out = silu(gate) * up, which are the halves of x @ weight.T. The width of out is a multiple of 256.
-void gated_product(View out, View x, View weight, Stream stream);
-// For as many heads of keys as of queries, each 128 wide.
-void attention(View out, View q, View k, View v, Stream stream);
+// out = `lead`, if any, and then silu(gate) * up: the halves of x @ weight.T, each a multiple of 256 wide.
+void gated_product(View out, View lead, View x, View weight, Stream stream);
+// For heads that are 128 wide.
+void attention(View out, View q, View k, View v, bool causal, Stream stream);
 }  // namespace hopper
 #endif
 
