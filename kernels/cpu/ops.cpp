@@ -13,6 +13,10 @@
 
 #include "formats.h"
 
+#ifdef __AVX512BF16__
+#include <immintrin.h>
+#endif
+
 #define SIMD _Pragma("omp simd")
 
 namespace iris {
@@ -59,7 +63,12 @@ void write(const View& v, int64_t row, const Row& values) {
     std::copy_n(in, n, row_of<Half>(v, row));
   } else {
     uint16_t* out = row_of<uint16_t>(v, row);
-    SIMD for (int64_t i = 0; i < n; ++i) {
+    int64_t done = 0;
+#ifdef __AVX512BF16__
+    for (; done + 32 <= n; done += 32)
+      _mm512_storeu_si512(out + done, __m512i(_mm512_cvtne2ps_pbh(_mm512_loadu_ps(in + done + 16), _mm512_loadu_ps(in + done))));
+#endif
+    SIMD for (int64_t i = done; i < n; ++i) {
       const uint32_t bits = std::bit_cast<uint32_t>(in[i]), nearest = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
       out[i] = (bits & 0x7fffffff) > 0x7f800000 ? 0x7fc0 : nearest;
     }
@@ -76,11 +85,36 @@ inline float silu(float v) {
   return v / (1 + series * std::bit_cast<float>((k + 127) << 23));
 }
 
+// The lanes are summed as a tree: the compiler's own reduction adds them one by one, which is most of a head's time.
 float mean_square(const float* x, int64_t n, float about) {
-  float sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (int64_t i = 0; i < n; ++i) sum += (x[i] - about) * (x[i] - about);
+  float sums[16] = {};
+  for (int64_t start = 0; start + 16 <= n; start += 16) {
+    SIMD for (int i = 0; i < 16; ++i) sums[i] += (x[start + i] - about) * (x[start + i] - about);
+  }
+  SIMD for (int i = 0; i < 8; ++i) sums[i] += sums[i + 8];
+  SIMD for (int i = 0; i < 4; ++i) sums[i] += sums[i + 4];
+  float sum = (sums[0] + sums[2]) + (sums[1] + sums[3]);
+  for (int64_t i = n - n % 16; i < n; ++i) sum += (x[i] - about) * (x[i] - about);
   return sum / n;
+}
+
+// One pass of the Hadamard transform, within runs of 2 * Half values. A constant distance becomes one shuffle.
+template <int Half>
+void butterflies(float* x, int64_t n) {
+  for (int64_t start = 0; start < n; start += 2 * Half) {
+    for (int i = 0; i < Half; ++i) {
+      const float a = x[start + i], b = x[start + Half + i];
+      x[start + i] = a + b, x[start + Half + i] = a - b;
+    }
+  }
+}
+
+// In place, within runs of `run` values, which is a power of two up to 256.
+template <int Half = 1>
+void hadamard(float* x, int64_t n, int run) {
+  if (Half >= run) return;
+  butterflies<Half>(x, n);
+  if constexpr (Half < 128) hadamard<2 * Half>(x, n, run);
 }
 
 template <class F>
@@ -248,20 +282,13 @@ void upsample(View out, View phases, View bias, int width, Stream) {
 }
 
 void quantize(View out, View scales, View x, View, View, Stream) {
-  const int64_t n = x.cols, run = std::gcd<int64_t>(n, 256), half = run / 2;
+  const int64_t n = x.cols, run = std::gcd<int64_t>(n, 256);
   over_rows(out, [=](int64_t begin, int64_t end) {
     Reader rows(x, n);
-    Row y(n), next(n);
+    Row y(n);
     for (int64_t row = begin; row < end; ++row) {
       std::copy_n(rows[row], n, y.data());
-      // Every pass of the Hadamard transform pairs neighbours and writes halves, so all of them vectorise alike.
-      for (int64_t done = 1; done < run; done *= 2, y.swap(next)) {
-        for (int64_t start = 0; start < n; start += run) {
-          const float* in = y.data() + start;
-          float* to = next.data() + start;
-          SIMD for (int64_t i = 0; i < half; ++i) to[i] = in[2 * i] + in[2 * i + 1], to[half + i] = in[2 * i] - in[2 * i + 1];
-        }
-      }
+      for (int64_t start = 0; start < n; start += 1024) hadamard(&y[start], std::min<int64_t>(1024, n - start), run);
       // Magnitudes order as their bits do, and that way a NaN wins and reaches the scale.
       int32_t peak = std::bit_cast<int32_t>(1e-20f);
       for (int64_t i = 0; i < n; ++i) peak = std::max(peak, std::bit_cast<int32_t>(y[i]) & 0x7fffffff);
