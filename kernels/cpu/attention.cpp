@@ -1,0 +1,84 @@
+// Attention in bf16: a panel of queries against blocks of keys, with a running softmax.
+#ifdef IRIS_PRODUCTS
+#include <cmath>
+
+#include "panels.h"
+
+namespace iris {
+namespace {
+
+// Row i of `to` becomes column col + i of the values, for 16 columns. It has whole runs of 32 keys, ending in zeros.
+void transpose_values(const View& values, int64_t col, int32_t* to, int64_t stride) {
+  const auto read = [&](int64_t key) {
+    const uint16_t* from = static_cast<uint16_t*>(values.data) + key * values.stride + col;
+    return _mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(key < values.rows ? first(values.cols - col) : 0, from));
+  };
+  for (int64_t key = 0; key < values.rows; key += 32) {
+    __m512 v[16];
+    for (int i = 0; i < 16; ++i) v[i] = __m512(read(key + 2 * i) | _mm512_slli_epi32(read(key + 2 * i + 1), 16));
+    transpose(v);
+    for (int i = 0; i < 16; ++i) _mm512_storeu_ps(to + i * stride + key / 2, v[i]);
+  }
+}
+
+// Turns a block of scores into packed weights, and rescales what has been summed so far to the new peaks.
+void soften(Line* scores, int64_t keys, float scale, Line& peak, Line& total, Line* sums, int64_t size, Line* weights) {
+  for (int j = 0; j < 4; ++j) {
+    __m512 top = peak.part[j];
+    for (int64_t i = 0; i < keys; ++i) top = _mm512_max_ps(top, scores[i].part[j]);
+    const __m512 decay = power_of_two((peak.part[j] - top) * scale);
+    __m512 sum = total.part[j] * decay;
+    for (int64_t i = 0; i < size; ++i) sums[i].part[j] *= decay;
+    for (int64_t i = 0; i < keys; i += 2) {
+      const __m512 a = power_of_two((scores[i].part[j] - top) * scale);
+      const __m512 b = i + 1 < keys ? power_of_two((scores[i + 1].part[j] - top) * scale) : _mm512_setzero_ps();
+      const __m512i lower = _mm512_cvtepu16_epi32(__m256i(_mm512_cvtneps_pbh(a)));
+      const __m512i upper = _mm512_cvtepu16_epi32(__m256i(_mm512_cvtneps_pbh(b)));
+      weights[i / 2].part[j] = __m512(lower | _mm512_slli_epi32(upper, 16));
+      sum += a + b;
+    }
+    peak.part[j] = top, total.part[j] = sum;
+  }
+}
+
+}  // namespace
+
+void attention(View out, View q, View k, View v, int heads, bool causal) {
+  const int64_t size = q.cols / heads, shared = q.cols / k.cols, panels = ceil_div(q.rows, kLanes);
+  const int64_t stride = 16 * (ceil_div(v.rows, 32) | 1), runs = ceil_div(v.cols, 16);  // odd, to spread over the cache
+  const Lines storage = lines(runs * stride / 4);
+  int32_t* transposed = reinterpret_cast<int32_t*>(storage.get());
+  torch::stable::parallel_for(0, runs, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t run = begin; run < end; ++run) transpose_values(v, 16 * run, transposed + 16 * run * stride, stride);
+  });
+  const __m512i lane = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+  std::atomic<int64_t> next = 0;
+  torch::stable::parallel_for(0, heads * panels, 1, [&](int64_t, int64_t) {
+    const Lines queries = lines(size / 2), scores = lines(kBlock), weights = lines(kBlock / 2), sums = lines(size + kRows);
+    for (int64_t task; (task = next++) < heads * panels;) {
+      const int64_t head = task / panels, group = head / shared, row = task % panels * kLanes;
+      const int64_t seen = causal ? std::min(k.rows, row + kLanes) : k.rows;
+      pack(words(q).part(row, kLanes, head * size / 2, size / 2), queries.get());
+      Line peak, total = {};
+      std::fill_n(peak.part, 4, _mm512_set1_ps(-3e38f));
+      std::fill_n(sums.get(), size + kRows, Line{});
+      for (int64_t key = 0; key < seen; key += kBlock) {
+        const int64_t keys = std::min<int64_t>(kBlock, seen - key);
+        multiply<false>(words(k).part(key, keys, group * size / 2, size / 2), queries.get(), scores.get(), false);
+        for (int64_t i = std::max<int64_t>(0, row - key); causal && i < keys; ++i) {
+          for (int j = 0; j < 4; ++j) {
+            const __mmask16 future = _mm512_cmplt_epi32_mask(lane, _mm512_set1_epi32(key + i - row - 16 * j));
+            scores[i].part[j] = _mm512_mask_mov_ps(scores[i].part[j], future, _mm512_set1_ps(-INFINITY));
+          }
+        }
+        soften(scores.get(), keys, 1.44269504f / std::sqrt(float(size)), peak, total, sums.get(), size, weights.get());
+        const Words values = {transposed + group * size * stride + key / 2, size, ceil_div(keys, 2), stride};
+        multiply<false>(values, weights.get(), sums.get(), true);
+      }
+      unpack(out, row, head * size, size, [&](int64_t i, int j) { return sums[i].part[j] / total.part[j]; });
+    }
+  });
+}
+
+}  // namespace iris
+#endif
