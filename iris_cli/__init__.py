@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 STARTED = time.perf_counter()
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Where git checks the two symlinks out as plain files, the real folders are found from the repository's root.
 if not (Path(__file__).parent / "kernels").is_dir():

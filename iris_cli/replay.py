@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from iris_cli import hub, metadata
+from iris_cli import __version__, hub, metadata
 from iris_cli.catalog import short_name
 from iris_cli.errors import IrisError
 from iris_cli.metadata import Record
@@ -69,6 +69,8 @@ def difference(record: Record, image: Path, origin: metadata.Origin) -> str | No
         return f"these aren't the weights that made {image}, so the image will differ"
     if (record["backend"], record["device"]) != (origin.backend, origin.device):
         return f"{image} was made by the {record['backend']} backend on {record['device']}, so rounding will differ"
+    if record["iris"] != __version__:
+        return f"{image} was made by Iris {record['iris']} and this is {__version__}, so rounding may differ"
     return None
 
 

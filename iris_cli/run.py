@@ -56,7 +56,7 @@ def run(options: Options) -> int:
         maker = stack.enter_context(_open(options, setup, total, display, record))
         if record and (difference := replay.difference(record, source, maker.origin)):
             display(Notice("replay", difference))
-        elif record and not setup.quantize and record["quantize"] != maker.origin.quantize:
+        if record and not setup.quantize and record["quantize"] != maker.origin.quantize:
             display(Notice("replay", f"the server's --quantize isn't that of {source}, so the image will differ"))
         if batch is None:
             jobs = _copies(request, seed, options)

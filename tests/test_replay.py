@@ -138,6 +138,16 @@ def test_a_prompt_too_long_for_jpeg_is_refused_first(iris):
     iris("-p", "猫" * 9000, "-o", "x.jpg").refused(2, ".png")
 
 
+def test_a_replay_names_another_version(iris):
+    assert iris("-p", "a cat", "-s", 1, "-o", "new.png").status == 0
+    assert "differ" not in iris("--from", "new.png").err
+    made = image_formats.read_record(Path("new.png")) | {"iris": "0.1.0\x1b[2J"}
+    Path("old.png").write_bytes(image_formats.encode(photo(64, 64), made, Path("old.png")))
+    done = iris("--from", "old.png", "-o", "again.png")
+    assert "old.png was made by Iris 0.1.0" in done.err and "\x1b" not in done.err
+    assert Path("again.png").read_bytes() == Path("new.png").read_bytes()
+
+
 @pytest.mark.parametrize("suffix", ["png", "jpg", "webp"])
 def test_format_1_files_stay_readable(suffix):
     settings = image_formats.read_record(ROOT / "tests/stored" / f"format1.{suffix}")["settings"]
