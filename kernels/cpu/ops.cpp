@@ -288,6 +288,7 @@ void quantize(View out, View scales, View x, View, View, Stream) {
     Row y(n);
     for (int64_t row = begin; row < end; ++row) {
       std::copy_n(rows[row], n, y.data());
+      // A few runs at a time, so that all the passes stay in the first-level cache.
       for (int64_t start = 0; start < n; start += 1024) hadamard(&y[start], std::min<int64_t>(1024, n - start), run);
       // Magnitudes order as their bits do, and that way a NaN wins and reaches the scale.
       int32_t peak = std::bit_cast<int32_t>(1e-20f);
