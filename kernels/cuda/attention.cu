@@ -153,10 +153,19 @@ __global__ __cluster_dims__(2) __launch_bounds__(kBlock, 1) void attention_kerne
       for (float& each : sums) each = 0;
       finish_batches<0>(), pin(scores), ring.release(n);
       mask(tiles - 1, row);
-      softmax.weigh(scores);
-      narrow();
+      bool moved = softmax.weigh(scores);
 #pragma unroll 1
-      for (int tile = tiles - 2; tile >= 0; --tile, n += 2) {
+      for (int tile = tiles - 2;; --tile, n += 2) {
+        // This wait opens the loop because the assembler would hoist it above the exponentials at the loop's end.
+        // It can't go under `moved`: all of a group's warps must reach the same wait.
+        finish_batches<0>(), pin(sums), pin(scores);
+        ring.release(n - 1, tile < tiles - 2);
+        if (moved) {
+#pragma unroll
+          for (int i = 0; i < kHead / 2; ++i) sums[i] *= softmax.decay[i / 2 % 2];
+        }
+        narrow();
+        if (tile < 0) break;
         const uint32_t values = ring.take(n + 1), next = ring.take(n + 2);
         pin(sums);
         await_turn(own);
@@ -165,15 +174,8 @@ __global__ __cluster_dims__(2) __launch_bounds__(kBlock, 1) void attention_kerne
         pass_turn(own);
         finish_batches<1>(), pin(scores), ring.release(n + 2);
         if (Causal) mask(tile, row);
-        const bool moved = softmax.weigh(scores);
+        moved = softmax.weigh(scores);
         pin(scores);
-        if (moved) {  // waiting before this branch would let the assembler put the exponentials off until afterwards
-          finish_batches<0>(), pin(sums);
-#pragma unroll
-          for (int i = 0; i < kHead / 2; ++i) sums[i] *= softmax.decay[i / 2 % 2];
-        }
-        finish_batches<0>(), pin(sums), pin(scores), ring.release(n + 1);
-        narrow();
       }
       task = prepare(index + task_step());
       pin(sums);

@@ -100,10 +100,10 @@ class Ring {
   // The item's address, once it is whole.
   __device__ uint32_t take(uint32_t n) const { return await(full(n), n / Slots % 2), slot(n); }
 
-  __device__ void release(uint32_t n) const {
-    if (threadIdx.x % 32 < 2)
-      asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }"
-                   ::"r"(empty(n)), "r"(threadIdx.x % 32) : "memory");
+  __device__ void release(uint32_t n, bool held = true) const {
+    asm volatile("{ .reg .b32 a; .reg .pred p; setp.lt.u32 p, %1, %2; mapa.shared::cluster.u32 a, %0, %1;"
+                 "@p mbarrier.arrive.shared::cluster.b64 _, [a]; }"
+                 ::"r"(empty(n)), "r"(threadIdx.x % 32), "r"(2 * held) : "memory");
   }
 
  private:
