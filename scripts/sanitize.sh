@@ -1,12 +1,14 @@
 #!/usr/bin/env bash
-# Run the CUDA op cases under compute-sanitizer. Without torch's caching allocator, every tensor has its own bounds.
+# Run the CUDA op cases, and the Hopper kernels' own, under compute-sanitizer.
+# Without torch's caching allocator, every tensor has its own bounds.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 [ $# -gt 0 ] || set -- memcheck racecheck synccheck
 for tool in "$@"; do
   cases="cuda and not full_size"
   # racecheck itself fails inside the libraries' Hopper kernels, so only memcheck runs the cases that call them.
-  [ "$tool" = memcheck ] || cases+=" and not linear and not conv and not attention and not quantized"
+  [ "$tool" = memcheck ] || cases+=" and not (linear or conv or attention or quantized or rotation)"
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=iris \
-    --target-processes application-only --launch-timeout 120 python -m pytest -q tests/test_ops.py -k "$cases"
+    --target-processes application-only --launch-timeout 120 python -m pytest -q tests/test_ops.py tests/test_hopper.py \
+    -k "($cases) or (test_hopper and not every_time and not rounds_like)"
 done
