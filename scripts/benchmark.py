@@ -10,6 +10,7 @@ import argparse
 import gc
 import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -142,6 +143,7 @@ class Benchmark:
             report(f"decode, {side} px, tile {tile}", f"{peak:9.2f} GiB with the decoder's weights, {seconds:.2f} s")
 
     def command(self) -> None:
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each start compiles every module again
         with tempfile.TemporaryDirectory() as scratch:
             image = f"{scratch}/a.png"
             iris = ("-m", "iris_cli", "-d", self.folder, "-p", "a cat", "-o", image, "--json")
