@@ -27,6 +27,7 @@ from measure import psnr
 from random_model import load_diffusers
 
 from iris_cli import Pipeline, Request
+from iris_cli.errors import IrisError
 from iris_cli.kernels.contract import FLAT, Ops
 from iris_cli.models import tiling
 from iris_cli.timeline import Timeline
@@ -242,15 +243,21 @@ class Benchmark:
         """The three take turns, since a shared processor's speed drifts by a tenth within minutes."""
         works = {"diffusers": with_diffusers(load_diffusers(self.folder, "cpu", torch.bfloat16), 256)}
         for quantize in (None, "int8"):
-            pipeline = Pipeline(self.folder, backend="cpu", dtype="bf16", quantize=quantize)
-            works[quantize or "bf16"] = with_iris(pipeline, 256)
+            try:
+                pipeline = Pipeline(self.folder, backend="cpu", quantize=quantize)
+                works[quantize or pipeline.origin.dtype] = with_iris(pipeline, 256)
+            except IrisError as error:
+                if not quantize:
+                    raise
+                report(quantize, f"not timed: {error}")
         rounds = []
         for label in ("warm-up", "round 1", "round 2", "round 3"):
             rounds.append({name: timed(work, 1, 0) for name, work in works.items()})
             report(label, "   ".join(f"{name} {seconds:.1f} s" for name, seconds in rounds[-1].items()))
         medians = {name: statistics.median(each[name] for each in rounds[1:]) for name in works}
-        for name in ("bf16", "int8"):
-            compare(f"256 px, {name}", medians[name], medians["diffusers"], "diffusers bf16")
+        theirs = medians.pop("diffusers")
+        for name, ours in medians.items():
+            compare(f"256 px, {name}", ours, theirs, "diffusers bf16")
 
 
 def main() -> None:
