@@ -13,9 +13,9 @@ if not (Path(__file__).parent / "kernels").is_dir():
     __path__.append(str(Path(__file__).parents[1]))
 
 if TYPE_CHECKING:
+    from iris_cli.engine.pipeline import Pipeline
     from iris_cli.errors import IrisError
     from iris_cli.events import Block, Download, Event, Notice, Phase, Preview, Step
-    from iris_cli.pipeline import Pipeline
     from iris_cli.request import Request
     from iris_cli.result import Result
 
@@ -38,5 +38,5 @@ def __getattr__(name: str) -> Any:
     """Import on first use, so that the command can answer without torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    homes = {"IrisError": "errors", "Pipeline": "pipeline", "Request": "request", "Result": "result"}
+    homes = {"IrisError": "errors", "Pipeline": "engine.pipeline", "Request": "request", "Result": "result"}
     return getattr(import_module(f"{__name__}.{homes.get(name, 'events')}"), name)

@@ -7,7 +7,8 @@ from typing import Any
 
 from PIL import Image
 
-from iris_cli import files, image_formats
+from iris_cli import files
+from iris_cli.images import formats
 from iris_cli.request import Request
 
 
@@ -21,4 +22,4 @@ class Result:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the file atomically, in the format that its extension names, replacing any file there."""
-        files.write_over(Path(path), image_formats.encode(self.image, self.metadata, Path(path)))
+        files.write_over(Path(path), formats.encode(self.image, self.metadata, Path(path)))

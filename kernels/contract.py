@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from iris_cli.kernels.formats import Packed as Packed
+from iris_cli.kernels.quant.formats import Packed as Packed
 from iris_cli.kernels.weights import Weight as Weight
 
 Tensor = torch.Tensor
@@ -36,7 +36,7 @@ class Scaled:
         return Scaled(self.data[rows], self.scales[rows])
 
 
-Operand = Tensor | Scaled  # the input of a product
+Operand = Tensor | Scaled  # the input of a matmul
 
 
 class Wrap(NamedTuple):
@@ -106,7 +106,7 @@ class Ops(ABC):
 
     @abstractmethod
     def operand(self, rows: int, cols: int, weight: Weight) -> Operand:
-        """An empty input for a product with this weight, so that a norm or SwiGLU can quantise as it writes."""
+        """An empty input for a matmul with this weight, so that a norm or SwiGLU can quantise as it writes."""
 
     @abstractmethod
     def mark(self) -> Any:
@@ -123,10 +123,10 @@ class Ops(ABC):
 
     @abstractmethod
     def linear(self, x: Operand, weight: Weight, out: Tensor | None = None) -> Tensor:
-        """`x @ weight.T + bias`, with the weight's adapters. `out` may be f32."""
+        """`x @ weight.T + bias`, with the weight's LoRAs. `out` may be f32."""
 
     @abstractmethod
-    def unpack(self, packed: Packed, out: Tensor) -> Tensor:
+    def dequantize(self, packed: Packed, out: Tensor) -> Tensor:
         """The values of a part of a placed weight."""
 
     @abstractmethod

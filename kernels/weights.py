@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from iris_cli.kernels.formats import Packed
+from iris_cli.kernels.quant.formats import Packed
 
 Matrix = Tensor | Packed
 
 
 @dataclass(frozen=True)
-class Adapter:
+class Lora:
     """A change to a weight's rows from `start` on. It stays in its factors, so no format of the weight rounds it away.
 
     It is `left @ right` (LoRA), or the rows in `window` of `kron(left, right)` (LoKr).
@@ -29,7 +29,7 @@ class Adapter:
             return len(self.left), self.right.shape[1]
         return len(self.window), self.left.shape[1] * self.right.shape[1]
 
-    def moved(self, rows: range, to: int) -> tuple["Adapter", ...]:
+    def moved(self, rows: range, to: int) -> tuple["Lora", ...]:
         """Its share, if any, of these rows of a weight, once they begin at row `to` of another."""
         low, high = max(rows.start - self.start, 0), min(rows.stop - self.start, self.shape[0])
         if low >= high:
@@ -56,7 +56,7 @@ class Weight:
     parts: tuple[Matrix, ...]
     bias: Tensor | None = None
     scales: Tensor | None = None  # a column of f32, where the backend has quantised the one part row by row
-    adapters: tuple[Adapter, ...] = ()
+    loras: tuple[Lora, ...] = ()
 
     @property
     def data(self) -> Tensor:
@@ -68,8 +68,8 @@ class Weight:
 
     @property
     def plain(self) -> bool:
-        """Whether a product needs no more than its parts and scales: nothing unpacked, and nothing added."""
-        return self.bias is None and not self.adapters and all(isinstance(part, Tensor) for part in self.parts)
+        """Whether a matmul needs no more than its parts and scales: nothing dequantised, and nothing added."""
+        return self.bias is None and not self.loras and all(isinstance(part, Tensor) for part in self.parts)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Weight":
         """With every tensor in it changed, always in the same order."""
@@ -77,7 +77,7 @@ class Weight:
             tuple(part.map(change) if isinstance(part, Packed) else change(part) for part in self.parts),
             None if self.bias is None else change(self.bias),
             None if self.scales is None else change(self.scales),
-            tuple(replace(each, left=change(each.left), right=change(each.right)) for each in self.adapters),
+            tuple(replace(each, left=change(each.left), right=change(each.right)) for each in self.loras),
         )
 
     def tensors(self) -> list[Tensor]:
@@ -93,14 +93,14 @@ class Weight:
     def take(self, rows: range) -> "Weight":
         """Some rows of a host weight of one part and no bias."""
         (part,) = self.parts
-        adapters = tuple(share for adapter in self.adapters for share in adapter.moved(rows, 0))
-        return Weight((part[rows.start : rows.stop],), adapters=adapters)
+        loras = tuple(share for lora in self.loras for share in lora.moved(rows, 0))
+        return Weight((part[rows.start : rows.stop],), loras=loras)
 
     def merged(self) -> Tensor:
-        """A small host matrix in f32, adapters and all."""
+        """A small host matrix in f32, LoRAs and all."""
         matrix = torch.cat([part.float() for part in self.parts])
-        for adapter in self.adapters:
-            wide = replace(adapter, left=adapter.left.float(), right=adapter.right.float())
+        for lora in self.loras:
+            wide = replace(lora, left=lora.left.float(), right=lora.right.float())
             wide.add_to(matrix.T, torch.eye(matrix.shape[1]))
         return matrix
 

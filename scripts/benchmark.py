@@ -27,10 +27,10 @@ from measure import psnr
 from random_model import load_diffusers
 
 from iris_cli import Pipeline, Request
+from iris_cli.engine.timeline import Timeline
 from iris_cli.errors import IrisError
 from iris_cli.kernels.contract import FLAT, Ops
-from iris_cli.models import tiling
-from iris_cli.timeline import Timeline
+from iris_cli.models.vae import tiling
 
 GPU_PARTS = ("scaling", "tiling", "command", "batch", "warm", "fidelity")
 FAMILIES = ("zimage", "flux3")

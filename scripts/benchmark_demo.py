@@ -18,8 +18,8 @@ from PIL import Image
 from random_model import load_diffusers
 
 from iris_cli import Pipeline, Request
-from iris_cli.catalog import DEMO
-from iris_cli.models import circular
+from iris_cli.hub.catalog import DEMO
+from iris_cli.models.sampling import circular
 
 KINDS = [words[0] for words in demo_data.MATERIALS]
 MATERIALS = [f"{list(PRIMARIES)[(i + i // 18) % 6]} {KINDS[i % len(KINDS)]}" for i in range(20)]

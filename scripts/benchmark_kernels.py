@@ -2,7 +2,7 @@
 
     python scripts/benchmark_kernels.py [FOLDER]
 
-The ceilings are measured in the same run: a large copy, and a large bf16 product.
+The ceilings are measured in the same run: a large copy, and a large bf16 matmul.
 """
 
 import sys
@@ -13,7 +13,7 @@ from benchmark import with_iris
 
 from iris_cli import Pipeline
 from iris_cli.kernels.backends import open_backend
-from iris_cli.kernels.cases import FULL_SIZE, Bench
+from iris_cli.kernels.checks.cases import FULL_SIZE, Bench
 
 
 def seconds(work: Callable[[], object], runs: int = 20) -> float:

@@ -26,8 +26,8 @@ from diffusers.hooks import apply_group_offloading
 from safetensors.torch import load_file
 
 from iris_cli import Event, Notice, Pipeline, Request
-from iris_cli.budget import GIB
-from iris_cli.kernels.memory import cap
+from iris_cli.engine.memory_plan import GIB
+from iris_cli.kernels.runtime.memory import cap
 
 CUDA = torch.device("cuda", 0)
 CAPS = (4, 8)

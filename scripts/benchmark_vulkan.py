@@ -13,13 +13,13 @@ import torch
 from measure import psnr
 
 from iris_cli import Pipeline, Request
-from iris_cli.kernels import selftest
 from iris_cli.kernels.backends import open_backend
-from iris_cli.kernels.cases import CASES, FULL_SIZE, Bench, random_packed
+from iris_cli.kernels.checks import selftest
+from iris_cli.kernels.checks.cases import CASES, FULL_SIZE, Bench, random_packed
 from iris_cli.kernels.contract import Ops, Tensor, Weight
 from iris_cli.kernels.weights import Matrix
 
-# Rows, depth and columns of klein 4B's products at 1024x1024: the single blocks', the image's, and the text's.
+# Rows, depth and columns of klein 4B's matmuls at 1024x1024: the single blocks', the image's, and the text's.
 SHAPES = [
     (4608, 3072, 27648),
     (4608, 12288, 3072),
@@ -47,7 +47,7 @@ def error(got: Tensor, want: Tensor) -> float:
     return float((got.cuda() - want).norm() / want.norm())
 
 
-def product(vulkan: Ops, cuda: Ops, rows: int, depth: int, cols: int) -> None:
+def matmul(vulkan: Ops, cuda: Ops, rows: int, depth: int, cols: int) -> None:
     x, random = torch.randn(rows, depth, device="cuda"), torch.Generator().manual_seed(0)
     wide, want = torch.randn(cols, depth, device="cuda"), x.new_empty(rows, cols)
     ours, out, flop = vulkan.upload(x.cpu()), vulkan.empty(rows, cols), 2 * rows * depth * cols
@@ -75,7 +75,7 @@ def kernels() -> None:
         f"{len(CASES) - len(failures)} of {len(CASES)} op cases pass, in {time.perf_counter() - began:.1f} s", *failures
     )
     for shape in SHAPES:
-        product(vulkan, cuda, *shape)
+        matmul(vulkan, cuda, *shape)
     for case, amount, unit in FULL_SIZE[2:]:
         run, wanted = case.make(GpuBench(vulkan))
         got = run()[0]

@@ -34,17 +34,18 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from iris_cli import Pipeline, Request, Result, __version__, image_formats
-from iris_cli.catalog import short_name
+from iris_cli import Pipeline, Request, Result, __version__
+from iris_cli.cli.display import Display
+from iris_cli.cli.options import Options
 from iris_cli.cluster.starting import private
-from iris_cli.destination import Destination
-from iris_cli.display import Display
-from iris_cli.loading import Setup
-from iris_cli.maker import Job
-from iris_cli.metadata import Origin
-from iris_cli.options import Options
-from iris_cli.parcel import wrap
-from iris_cli.runner import Runner
+from iris_cli.engine.loading import ModelSettings
+from iris_cli.hub.catalog import short_name
+from iris_cli.images import formats
+from iris_cli.images.metadata import Origin
+from iris_cli.jobs.destination import Destination
+from iris_cli.jobs.executor import Job
+from iris_cli.jobs.runner import Runner
+from iris_cli.jobs.wire import wrap
 
 IRIS = [sys.executable, "-m", "iris_cli"]
 SIDE, RUNS, CLIENTS, WORKERS = 1024, 15, 8, 4
@@ -188,7 +189,7 @@ def soaking(model: str) -> None:
 
 def driver(model: str) -> None:
     result, count = ready_result(), 1000
-    record, file = result.metadata, image_formats.encode(result.image, result.metadata, Path("a.png"))
+    record, file = result.metadata, formats.encode(result.image, result.metadata, Path("a.png"))
 
     origin = Origin(**{name: record[name] for name in Origin._fields if name in record})
 
@@ -196,14 +197,14 @@ def driver(model: str) -> None:
         def ready(self) -> object:
             return __version__, origin, []
 
-        def draw(self, parcel: object, name: str) -> object:
+        def draw(self, wire_request: object, name: str) -> object:
             return record, {}, [], file, []
 
     with private(), tempfile.TemporaryDirectory() as scratch:
-        from iris_cli.cluster.driver import Cluster, hire
+        from iris_cli.cluster.driver import Cluster, start_actor
 
-        display, options = Display(quiet=True), Options({"prompt": ""}, Destination(scratch), Setup())
-        cluster = Cluster([partial(hire, Instant, {"num_cpus": 0})] * WORKERS, WORKERS, display)
+        display, options = Display(quiet=True), Options({"prompt": ""}, Destination(scratch), ModelSettings())
+        cluster = Cluster([partial(start_actor, Instant, {"num_cpus": 0})] * WORKERS, WORKERS, display)
         jobs = (Job(Request("a cat", seed=seed), Path(scratch, f"{seed}.png")) for seed in range(count))
         began = time.perf_counter()
         with redirect_stdout(io.StringIO()):

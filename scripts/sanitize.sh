@@ -9,6 +9,7 @@ for tool in "$@"; do
   # racecheck itself fails inside the libraries' Hopper kernels, so only memcheck runs the cases that call them.
   [ "$tool" = memcheck ] || cases+=" and not (linear or conv or attention or quantized or rotation)"
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=iris \
-    --target-processes application-only --launch-timeout 120 python -m pytest -q tests/test_ops.py tests/test_hopper.py \
+    --target-processes application-only --launch-timeout 120 python -m pytest -q \
+    tests/kernels/test_ops.py tests/kernels/test_hopper.py \
     -k "($cases) or (test_hopper and not every_time and not rounds_like)"
 done

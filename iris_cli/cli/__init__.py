@@ -8,12 +8,12 @@ from contextlib import suppress
 import click
 
 from iris_cli import __version__
-from iris_cli.commands.doctor import doctor
-from iris_cli.commands.generate import generate
-from iris_cli.commands.info import info
-from iris_cli.commands.models import download, models
-from iris_cli.commands.serve import serve
-from iris_cli.commands.shell import shell
+from iris_cli.cli.commands.doctor import doctor
+from iris_cli.cli.commands.generate import generate
+from iris_cli.cli.commands.info import info
+from iris_cli.cli.commands.models import download, models
+from iris_cli.cli.commands.serve import serve
+from iris_cli.cli.commands.shell import shell
 from iris_cli.errors import IrisError, UsageError, first_line
 from iris_cli.text import printable
 

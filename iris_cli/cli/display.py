@@ -75,7 +75,7 @@ class Display(AbstractContextManager["Display"]):
         self.write(f"iris: {printable(text)}")
 
     def picture(self, image: "Image") -> None:
-        from iris_cli import terminal
+        from iris_cli.cli import terminal
 
         self.write(terminal.render(image, self.zoom))
 

@@ -57,7 +57,7 @@ SETUP = [
 
 
 def setup_flags(command: Any) -> Any:
-    """One flag for each field of `loading.Setup`."""
+    """One flag for each field of `loading.ModelSettings`."""
     for decorate in reversed(SETUP):
         command = decorate(command)
     return command

@@ -4,13 +4,13 @@ import os
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from iris_cli.destination import Destination
+from iris_cli.engine.loading import ModelSettings
 from iris_cli.errors import UsageError
-from iris_cli.loading import Setup
+from iris_cli.jobs.destination import Destination
 from iris_cli.request import MAX_COUNT, RANGES, Request, check_range, fields_from_flags
 
 
-def with_named_model(setup: Setup) -> Setup:
+def with_named_model(setup: ModelSettings) -> ModelSettings:
     """With $IRIS_MODEL spelt out, for a process that has another environment."""
     return replace(setup, model=os.environ.get("IRIS_MODEL") or None) if setup.model is None else setup
 
@@ -19,7 +19,7 @@ def with_named_model(setup: Setup) -> Setup:
 class Options:
     settings: dict[str, Any]  # the request's fields that were given
     destination: Destination
-    setup: Setup
+    setup: ModelSettings
     prompts: str | None = None
     source: str | None = None
     resume: bool = False
@@ -36,7 +36,7 @@ class Options:
     @classmethod
     def from_flags(cls, flags: dict[str, Any]) -> "Options":
         own = {field.name: flags.pop(field.name) for field in fields(cls) if field.name in flags}
-        destination, setup = Destination(flags.pop("output", None)), Setup.take(flags)
+        destination, setup = Destination(flags.pop("output", None)), ModelSettings.take(flags)
         if "ray" not in own and "," not in (setup.device or ""):
             own.setdefault("server", os.environ.get("IRIS_SERVER"))
         return cls(fields_from_flags(flags), destination, setup, **own)

@@ -8,14 +8,14 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from iris_cli import image_formats, metadata
-from iris_cli.display import Display
+from iris_cli.cli.display import Display
+from iris_cli.cli.options import Options
+from iris_cli.engine.loading import ModelSettings, open_pipeline
 from iris_cli.events import Notice
-from iris_cli.loading import Setup, open_pipeline
-from iris_cli.maker import Job, Local, Maker, nth_seed
-from iris_cli.options import Options
+from iris_cli.images import formats, metadata
+from iris_cli.jobs.executor import Executor, Job, LocalExecutor, nth_seed
+from iris_cli.jobs.runner import Runner
 from iris_cli.request import Request, random_seed
-from iris_cli.runner import Runner
 
 
 def run(options: Options) -> int:
@@ -23,10 +23,10 @@ def run(options: Options) -> int:
         display = stack.enter_context(Display(quiet=options.quiet, verbose=options.verbose, zoom=options.zoom or 1))
         fields, setup, record = options.settings, options.setup, None
         if options.source:
-            from iris_cli import replay
+            from iris_cli.images import replay
 
             source = Path(options.source)
-            record = image_formats.read_record(source)
+            record = formats.read_record(source)
             fields = replay.fields(record, source, fields)
             if options.server:  # the model's files needn't be on this machine
                 setup = replace(setup, model=setup.model or record["model"], dtype=setup.dtype or record["dtype"])
@@ -37,43 +37,43 @@ def run(options: Options) -> int:
 
         batch, destination = None, options.destination
         if options.prompts:
-            from iris_cli.batch.jobs import Batch
-            from iris_cli.batch.reader import open_batch
+            from iris_cli.jobs.batch.reader import open_batch
+            from iris_cli.jobs.batch.rows import Batch
 
             batch = Batch(stack.enter_context(open_batch(options.prompts)), fields, options.count, destination)
             batch.check(display.error)
         else:
             request = Request(**fields)
             if request.inputs or request.init is not None or request.embeddings is not None:
-                from iris_cli.pictures import check_files
+                from iris_cli.images.pictures import check_files
 
                 check_files(request)
             if destination.file:
-                image_formats.check_fits(request, destination.file)
+                formats.check_fits(request, destination.file)
         destination.prepare()
 
         total = options.count if batch is None else batch.total
-        maker = stack.enter_context(_open(options, setup, total, display, record))
-        if record and (difference := replay.difference(record, source, maker.origin)):
+        executor = stack.enter_context(_open(options, setup, total, display, record))
+        if record and (difference := replay.difference(record, source, executor.origin)):
             display(Notice("replay", difference))
-        if record and not setup.quantize and record["quantize"] != maker.origin.quantize:
+        if record and not setup.quantize and record["quantize"] != executor.origin.quantize:
             display(Notice("replay", f"the server's --quantize isn't that of {source}, so the image will differ"))
         if batch is None:
             jobs = _copies(request, seed, options)
             if total > 1:  # one image is refused as quickly by making it
-                maker.check(request)
+                executor.check(request)
         else:
             if batch.depends_on_model:
-                batch.check(display.error, maker)
-            if options.resume and not chosen and (earlier := batch.earlier_seed(maker)) is not None:
+                batch.check(display.error, executor)
+            if options.resume and not chosen and (earlier := batch.earlier_seed(executor)) is not None:
                 seed = earlier
             jobs = batch.jobs(seed)
-        return Runner(options, maker, display).run(jobs, total)
+        return Runner(options, executor, display).run(jobs, total)
 
 
 def _open(
-    options: Options, setup: Setup, total: int, display: Display, record: metadata.Record | None
-) -> AbstractContextManager[Maker]:
+    options: Options, setup: ModelSettings, total: int, display: Display, record: metadata.Record | None
+) -> AbstractContextManager[Executor]:
     if options.server:
         from iris_cli.server.client import Client
 
@@ -82,7 +82,7 @@ def _open(
         from iris_cli.cluster.starting import open_cluster
 
         return open_cluster(options.ray, setup, total, display)
-    return nullcontext(Local(open_pipeline(setup, display, record)))
+    return nullcontext(LocalExecutor(open_pipeline(setup, display, record)))
 
 
 def _copies(request: Request, first_seed: int, options: Options) -> Iterable[Job]:

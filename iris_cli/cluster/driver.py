@@ -17,9 +17,9 @@ from ray.util import ActorPool
 from iris_cli import __version__
 from iris_cli.errors import IrisError, first_line
 from iris_cli.events import Callback, Notice
-from iris_cli.maker import Drawn, Job, Turns, looking_ahead
-from iris_cli.metadata import Origin, Record
-from iris_cli.parcel import pack
+from iris_cli.images.metadata import Origin, Record
+from iris_cli.jobs.executor import Drawn, Job, Turns, looking_ahead
+from iris_cli.jobs.wire import pack
 from iris_cli.request import Request
 
 SLOTS = 2  # jobs that a worker holds: one to draw while the other is compressed and sent
@@ -28,15 +28,15 @@ DEATHS = 3  # of the workers holding a job, before the job is taken for the caus
 LOOK = "check their memory, and see Ray's logs"
 
 
-def hire(kind: type, asks: dict[str, Any], *arguments: object) -> Any:
+def start_actor(kind: type, asks: dict[str, Any], *arguments: object) -> Any:
     return ray.remote(kind).options(max_concurrency=SLOTS + 1, **asks).remote(*arguments)
 
 
 @dataclass(eq=False)
-class Hand:
+class WorkerHandle:
     """A worker, and how to get another like it."""
 
-    hire: Callable[[], Any]
+    start_actor: Callable[[], Any]
     actor: Any
     slots: int = 0
 
@@ -45,7 +45,7 @@ class Hand:
 class Slot:
     """What the pool holds, since it gives each member one job at a time."""
 
-    hand: Hand
+    worker: WorkerHandle
 
 
 @dataclass
@@ -58,15 +58,15 @@ class Ticket:
 class Cluster:
     origin: Origin
 
-    def __init__(self, hires: Sequence[Callable[[], Any]], needed: int, on_event: Callback) -> None:
+    def __init__(self, starters: Sequence[Callable[[], Any]], needed: int, on_event: Callback) -> None:
         """It returns once that many workers have opened the model. The others join when they have."""
-        self.size, self.on_event = len(hires), on_event
+        self.size, self.on_event = len(starters), on_event
         self.pool: Any = ActorPool([])  # of slots, which it only passes back to `send`
-        self.live: list[Hand] = []
-        self.calls: dict[Any, tuple[Hand, Ticket | None]] = {}  # by Ray's reference; a start has no ticket
+        self.live: list[WorkerHandle] = []
+        self.calls: dict[Any, tuple[WorkerHandle, Ticket | None]] = {}  # by Ray's reference; a start has no ticket
         self.told: set[Notice] = set()
         self.deaths = 0  # since the last image
-        for each in hires:
+        for each in starters:
             self._start(each)
         while len(self.live) < needed:
             self._collect()
@@ -76,12 +76,12 @@ class Cluster:
 
     def describe(self, request: Request) -> Record:
         """It goes past the pool, where it would wait behind images."""
-        parcel = pack(request)
+        wire_request = pack(request)
         while True:
             while not self.live:
                 self._collect()
             try:
-                record: Record = _unless_error(ray.get(self.live[0].actor.describe.remote(parcel)))
+                record: Record = _unless_error(ray.get(self.live[0].actor.describe.remote(wire_request)))
                 return record
             except RayError as error:
                 self._replace(self.live[0], error)
@@ -101,12 +101,12 @@ class Cluster:
     def _submit(self, ticket: Ticket) -> Ticket:
         def send(slot: Slot, ticket: Ticket) -> Any:
             try:
-                call = slot.hand.actor.draw.remote(pack(ticket.job.request), ticket.job.path.name)
+                call = slot.worker.actor.draw.remote(pack(ticket.job.request), ticket.job.path.name)
             except IrisError as error:
                 call = ray.put(error)
-            if slot.hand not in self.live:  # the pool drops a dead worker's slot only when a call to it fails
+            if slot.worker not in self.live:  # the pool drops a dead worker's slot only when a call to it fails
                 ticket.deaths -= 1
-            self.calls[call] = slot.hand, ticket
+            self.calls[call] = slot.worker, ticket
             return call
 
         self.pool.submit(send, ticket)
@@ -115,16 +115,16 @@ class Cluster:
     def _collect(self) -> None:
         """Wait for one call to end. The pool wouldn't say whose failure it raises, so look before it does."""
         (call,), _ = ray.wait(list(self.calls))
-        hand, ticket = self.calls.pop(call)
+        worker, ticket = self.calls.pop(call)
         if ticket is None:
-            self._welcome(hand, call)
+            self._welcome(worker, call)
             return
         try:
             ticket.outcome, self.deaths = ray.get(call), 0
-            self._widen(hand)
+            self._widen(worker)
         except RayError as error:
-            if hand in self.live:
-                self._replace(hand, error)
+            if worker in self.live:
+                self._replace(worker, error)
             ticket.deaths += 1
             if ticket.deaths < DEATHS:
                 self._submit(ticket)
@@ -133,11 +133,11 @@ class Cluster:
         with suppress(RayError):
             self.pool.get_next_unordered()
 
-    def _start(self, hire: Callable[[], Any]) -> None:
-        hand = Hand(hire, hire())
-        self.calls[hand.actor.ready.remote()] = hand, None
+    def _start(self, start_actor: Callable[[], Any]) -> None:
+        worker = WorkerHandle(start_actor, start_actor())
+        self.calls[worker.actor.ready.remote()] = worker, None
 
-    def _welcome(self, hand: Hand, call: Any) -> None:
+    def _welcome(self, worker: WorkerHandle, call: Any) -> None:
         try:
             version, origin, notices = _unless_error(ray.get(call))
             if version != __version__:
@@ -150,31 +150,31 @@ class Cluster:
         except RayError as error:
             if isinstance(error, RayTaskError) or getattr(error, "actor_init_failed", False):
                 raise ConnectionError(f"a worker can't start ({_cause(error)}); install Iris on its machine") from error
-            self._replace(hand, error)
+            self._replace(worker, error)
             return
-        self.live.append(hand)
-        self._widen(hand)
+        self.live.append(worker)
+        self._widen(worker)
         for notice in notices:
             if notice not in self.told:
                 self.told.add(notice)
                 self.on_event(notice)
 
-    def _widen(self, hand: Hand) -> None:
+    def _widen(self, worker: WorkerHandle) -> None:
         """A worker gets its second slot with its first image, so that no job waits for it to load the weights."""
-        if hand.slots < SLOTS:
-            hand.slots += 1
-            self.pool.push(Slot(hand))
+        if worker.slots < SLOTS:
+            worker.slots += 1
+            self.pool.push(Slot(worker))
 
-    def _replace(self, hand: Hand, error: RayError) -> None:
+    def _replace(self, worker: WorkerHandle, error: RayError) -> None:
         """Also one that only raised: after a fault on a GPU, its process can't use the device again."""
-        ray.kill(hand.actor)
-        if hand in self.live:
-            self.live.remove(hand)
+        ray.kill(worker.actor)
+        if worker in self.live:
+            self.live.remove(worker)
         self.deaths += 1
         if self.deaths > DEATHS * (self.size + 1):
             raise ConnectionError(f"the workers keep failing ({_cause(error)}); {LOOK}") from error
         self.on_event(Notice("cluster", f"a worker was lost ({_cause(error)}); another starts when a device is free"))
-        self._start(hand.hire)
+        self._start(worker.start_actor)
 
 
 def _weights(origin: Origin) -> Origin:

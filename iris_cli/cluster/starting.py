@@ -15,12 +15,12 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from iris_cli import assembly, hub
+from iris_cli.cli.options import with_named_model
+from iris_cli.engine.loading import ModelSettings
 from iris_cli.errors import IrisError, UsageError, first_line
 from iris_cli.events import Callback, Notice
 from iris_cli.extras import require
-from iris_cli.loading import Setup
-from iris_cli.options import with_named_model
+from iris_cli.hub import assembly, repos
 
 if TYPE_CHECKING:
     from iris_cli.cluster.driver import Cluster
@@ -32,22 +32,24 @@ Place = tuple[str, dict[str, Any]]  # a worker's device, and what it asks Ray fo
 
 
 @contextmanager
-def open_cluster(address: str | None, setup: Setup, images: int, on_event: Callback) -> Iterator["Cluster"]:
+def open_cluster(address: str | None, setup: ModelSettings, images: int, on_event: Callback) -> Iterator["Cluster"]:
     """On the cluster at that address, or else on the devices that the setup lists."""
     require("ray", "a list of devices" if address is None else "--ray")
     setup = with_named_model(setup)
     if address is None:
         choice = assembly.choose(setup.model, setup.parts, setup.lora)
         if choice.model and not choice.replaced:
-            hub.locate(choice.model, on_event)  # a download from here shows its progress
+            repos.locate(choice.model, on_event)  # a download from here shows its progress
     with private() if address is None else _joined(address):
-        from iris_cli.cluster.driver import Cluster, hire
+        from iris_cli.cluster.driver import Cluster, start_actor
         from iris_cli.cluster.worker import Worker
 
         places = _listed(setup) if address is None else _found(setup)[:images]
         on_event(Notice("cluster", f"starting workers: {len(places)}" + ", as devices come free" * bool(address)))
-        hires = [partial(hire, Worker, asks, replace(setup, device=name), Path.cwd()) for name, asks in places]
-        yield Cluster(hires, len(hires) if address is None else 1, on_event)
+        starters = [
+            partial(start_actor, Worker, asks, replace(setup, device=name), Path.cwd()) for name, asks in places
+        ]
+        yield Cluster(starters, len(starters) if address is None else 1, on_event)
 
 
 @contextmanager
@@ -116,13 +118,13 @@ def _connected(address: str, **options: Any) -> Iterator[None]:
         yield
 
 
-def _listed(setup: Setup) -> list[Place]:
+def _listed(setup: ModelSettings) -> list[Place]:
     devices = [device.strip().lower() for device in (setup.device or "").split(",")]
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, (psutil.cpu_count(False) or 1) // len(devices)))
     return [(device, {"num_cpus": 0, "runtime_env": {"env_vars": {"OMP_NUM_THREADS": threads}}}) for device in devices]
 
 
-def _found(setup: Setup) -> list[Place]:
+def _found(setup: ModelSettings) -> list[Place]:
     """Every GPU, or with --device cpu every machine."""
     import ray
 

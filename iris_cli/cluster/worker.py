@@ -1,4 +1,4 @@
-"""The actor. It takes parcels and returns finished files, so it shares no folder with the driver."""
+"""The actor. It takes wire requests and returns finished files, so it shares no folder with the driver."""
 
 import os
 import tempfile
@@ -6,12 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from iris_cli import __version__, image_formats
+from iris_cli import __version__
+from iris_cli.engine.loading import ModelSettings, open_pipeline
 from iris_cli.errors import IrisError
 from iris_cli.events import Event, Notice
-from iris_cli.loading import Setup, open_pipeline
-from iris_cli.metadata import Origin, Record
-from iris_cli.parcel import Parcel, Unpacked
+from iris_cli.images import formats
+from iris_cli.images.metadata import Origin, Record
+from iris_cli.jobs.wire import Received, WireRequest
 
 
 class Notices(list[Notice]):
@@ -28,7 +29,7 @@ class Worker:
     An IrisError is returned, not raised: Ray would wrap its one line in a traceback.
     """
 
-    def __init__(self, setup: Setup, folder: Path) -> None:
+    def __init__(self, setup: ModelSettings, folder: Path) -> None:
         with suppress(OSError):  # relative paths in the flags mean what they do to the driver, where they can
             os.chdir(folder)
         os.environ.pop("IRIS_MODEL", None)  # the driver's is in the setup
@@ -41,21 +42,23 @@ class Worker:
         except IrisError as error:
             return error
 
-    def describe(self, parcel: Parcel) -> Record | IrisError:
+    def describe(self, wire_request: WireRequest) -> Record | IrisError:
         try:
             with tempfile.TemporaryDirectory(prefix="iris-") as folder:
-                return Unpacked(parcel, folder).describe(self.pipeline.result())
+                return Received(wire_request, folder).describe(self.pipeline.result())
         except IrisError as error:
             return error
 
     def draw(
-        self, parcel: Parcel, name: str
+        self, wire_request: WireRequest, name: str
     ) -> tuple[Record, dict[str, float], list[float], bytes, Notices] | IrisError:
         notices = Notices()
         try:
             with tempfile.TemporaryDirectory(prefix="iris-") as folder:
-                result = self.thread.submit(Unpacked(parcel, folder).generate, self.pipeline.result(), notices).result()
-            file = image_formats.encode(result.image, result.metadata, Path(name))
+                result = self.thread.submit(
+                    Received(wire_request, folder).generate, self.pipeline.result(), notices
+                ).result()
+            file = formats.encode(result.image, result.metadata, Path(name))
         except IrisError as error:
             return error
         return result.metadata, result.seconds, result.step_seconds, file, notices

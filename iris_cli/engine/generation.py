@@ -9,24 +9,25 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
+from iris_cli.engine.placement import Placement
+from iris_cli.engine.prompts import Prompts
+from iris_cli.engine.timeline import Timeline
 from iris_cli.events import Notice, Preview
-from iris_cli.framing import Frame
+from iris_cli.images.canvas import Frame
+from iris_cli.kernels.backends.reference import TorchOps
 from iris_cli.kernels.contract import F32, FLAT, Ops, Tensor, Wrap
-from iris_cli.kernels.memory import is_exhaustion
-from iris_cli.kernels.reference import TorchOps
-from iris_cli.models import circular, sampler, schedules, tiling
-from iris_cli.models.checkpoint import Layer, Weights
-from iris_cli.models.family import Scene
-from iris_cli.placement import Placement
-from iris_cli.prompts import Prompts
+from iris_cli.kernels.runtime.memory import is_exhaustion
+from iris_cli.models.families.model import Conditioning
+from iris_cli.models.loading.checkpoint import Layer, Weights
+from iris_cli.models.sampling import circular, samplers, schedules
+from iris_cli.models.vae import tiling
 from iris_cli.request import Request
-from iris_cli.timeline import Timeline
 
 T = TypeVar("T")
 HOST_TILE = 512
 
 
-class Drawing:
+class Generation:
     def __init__(self, placement: Placement, request: Request, frame: Frame, timeline: Timeline) -> None:
         """The request leaves nothing open."""
         self.placement, self.request, self.frame, self.timeline = placement, request, frame, timeline
@@ -81,15 +82,15 @@ class Drawing:
         guidance, steps, seed = request.guidance, request.steps, request.seed
         assert guidance is not None and steps is not None and seed is not None
         timeline.phase("denoise", (1 + (guidance != 1)) * len(self.placement.networks["transformer"].blocks), steps)
-        scene, sigmas = Scene(self.rows, self.cols, self.wrap, references), self._sigmas(steps)
+        conditioning, sigmas = Conditioning(self.rows, self.cols, self.wrap, references), self._sigmas(steps)
         reached, keep = self._persist(lambda: self._start(seed, clean, sigmas[0]))
 
         def remaining_steps() -> None:
             transformer = self._enter("transformer")
-            velocities = [circular.velocity(model, ops, transformer, text, scene) for text in texts()]
+            velocities = [circular.velocity(model, ops, transformer, text, conditioning) for text in texts()]
             terms = list(zip((guidance, 1 - guidance), velocities, strict=False))
             latent = ops.copy(reached, ops.empty(*reached.shape, dtype=F32))
-            for estimate in sampler.denoise(ops, latent, sigmas[timeline.steps :], terms, keep):
+            for estimate in samplers.denoise(ops, latent, sigmas[timeline.steps :], terms, keep):
                 if previews and timeline.steps + 1 < steps:
                     decoder = self.placement.enter("decoder", timeline, beside=True)
                     timeline.emit(Preview(timeline.steps + 1, self._picture(decoder, estimate())))
@@ -107,7 +108,7 @@ class Drawing:
             sigmas = schedules.sigmas(request.schedule, steps, tokens, request.power_alpha)
         return sigmas if request.strength is None else [request.strength * sigma for sigma in sigmas]
 
-    def _start(self, seed: int, clean: Tensor | None, sigma: float) -> tuple[Tensor, sampler.Keep | None]:
+    def _start(self, seed: int, clean: Tensor | None, sigma: float) -> tuple[Tensor, samplers.Keep | None]:
         ops, vae, frame = self.ops, self.model.vae, self.frame
         noise = self.model.noise(ops, self.request.rng, seed, self.rows, self.cols).flatten(0, 1)
         if clean is None:
@@ -121,7 +122,7 @@ class Drawing:
         # A cell of the latent is free if any of its pixels is. A token holds 2 x 2 cells of each channel.
         mask = torch.from_numpy(np.array(frame.to_canvas(frame.mask)))[None] / 255
         free = F.pixel_unshuffle(F.max_pool2d(mask, vae.patch // 2), 2).repeat(vae.channels, 1, 1).permute(1, 2, 0)
-        return latent, sampler.Keep(ops.upload(1 - free.flatten(0, 1), F32), clean, noise)
+        return latent, samplers.Keep(ops.upload(1 - free.flatten(0, 1), F32), clean, noise)
 
     def decode(self, latent: Tensor) -> Image.Image:
         decoder = self.model.vae.decoder

@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from iris_cli.events import Callback, Event, Notice
-from iris_cli.models.layout import PARTS
+from iris_cli.models.loading.layout import PARTS
 from iris_cli.request import MEMORY, check_range
 
 if TYPE_CHECKING:
-    from iris_cli.metadata import Record
-    from iris_cli.pipeline import Pipeline
+    from iris_cli.engine.pipeline import Pipeline
+    from iris_cli.images.metadata import Record
 
 
 @dataclass(frozen=True)
-class Setup:
+class ModelSettings:
     """The flags that hold for a whole pipeline. None leaves the choice to Iris."""
 
     model: str | None = None
@@ -39,7 +39,7 @@ class Setup:
             check_range("max_memory", self.max_memory, *MEMORY)
 
     @classmethod
-    def take(cls, flags: dict[str, Any]) -> "Setup":
+    def take(cls, flags: dict[str, Any]) -> "ModelSettings":
         """Remove these flags from the others."""
         return cls(**{field.name: flags.pop(field.name) for field in fields(cls) if field.name in flags})
 
@@ -47,9 +47,9 @@ class Setup:
     def parts(self) -> dict[str, Any]:
         return {part: getattr(self, part) for part in PARTS}
 
-    def replaying(self, record: "Record", image: Path) -> "Setup":
-        """With an image's own model, adapters and precision, where the flags name none. -d replaces all parts."""
-        from iris_cli import replay
+    def replaying(self, record: "Record", image: Path) -> "ModelSettings":
+        """With an image's own model, LoRAs and precision, where the flags name none. -d replaces all parts."""
+        from iris_cli.images import replay
 
         parts = [part for part in ("lora", *(() if self.model else PARTS)) if not getattr(self, part)]
         return replace(
@@ -61,22 +61,22 @@ class Setup:
         )
 
 
-def open_pipeline(setup: Setup, on_event: Callback, record: "Record | None" = None) -> "Pipeline":
+def open_pipeline(setup: ModelSettings, on_event: Callback, record: "Record | None" = None) -> "Pipeline":
     """With the record of an image to replay, it takes that image's device if it can."""
-    from iris_cli import assembly
-    from iris_cli.kernels.cuda import driver
+    from iris_cli.hub import assembly
+    from iris_cli.kernels.runtime import cuda_driver
 
     backend, device = setup.backend, setup.device
     assembly.choose(setup.model, setup.parts, setup.lora)  # a wrong path shouldn't wait for torch
     if "torch" not in sys.modules and backend in (None, "auto", "cuda", "torch") and device in (None, "cuda", "cuda:0"):
-        driver.start_early()
+        cuda_driver.start_early()
 
     import torch
 
-    from iris_cli.budget import GIB
-    from iris_cli.kernels import memory
+    from iris_cli.engine.memory_plan import GIB
+    from iris_cli.engine.pipeline import Pipeline
     from iris_cli.kernels.backends import find_device
-    from iris_cli.pipeline import Pipeline
+    from iris_cli.kernels.runtime import memory
 
     def emit(event: Event) -> None:
         if not (setup.no_license_info and isinstance(event, Notice) and event.topic == "license"):

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from iris_cli.kernels.backends import without_f16
 from iris_cli.kernels.contract import Ops
-from iris_cli.kernels.ferry import AHEAD
-from iris_cli.models.family import Model
-from iris_cli.models.tiling import RESIDENT_TILES
+from iris_cli.kernels.runtime.prefetch import AHEAD
+from iris_cli.models.families.model import Model
+from iris_cli.models.vae.tiling import RESIDENT_TILES
 
 GIB = 2**30
 TILES = (512, 256, 128, 64)  # tried in turn, where the VAE doesn't fit whole
 SCORES = 6 * (64 << 20)  # bytes, at most, of the VAE's attention scores and weights
-UNPACKED = 96 << 20  # elements, at most, of quantised weights that are unpacked at a time
+DEQUANTIZED = 96 << 20  # elements, at most, of quantised weights that are dequantised at a time
 
 # The bytes of each network's stem and then of its blocks, in the order in which they earn a place.
 Sizes = Mapping[str, Sequence[int]]
@@ -97,7 +97,7 @@ def _token_work(model: Model, ops: Ops, sizes: Sizes, needs: Needs) -> dict[str,
     text_row = 4 * text.width + size * (3 * text.width + 2 * sum(text.qkv) + 3 * text.mlp + 3 * model.text_width)
     rows = (needs.text_tokens + needs.tokens) * model.width * (8 + 18 * size)
     work = {"text": needs.text_tokens * text_row, "transformer": rows + 3 * needs.text_tokens * model.text_width * size}
-    return {name: own + min(UNPACKED * size, 4 * max(sizes[name])) for name, own in work.items()}
+    return {name: own + min(DEQUANTIZED * size, 4 * max(sizes[name])) for name, own in work.items()}
 
 
 def _vae_work(model: Model, ops: Ops, pixels: int, tile: int | None) -> int:

@@ -7,22 +7,23 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from iris_cli import assembly, framing, metadata
-from iris_cli.budget import GIB, Needs
-from iris_cli.catalog import DEMO
-from iris_cli.drawing import Drawing
+from iris_cli.engine.generation import Generation
+from iris_cli.engine.memory_plan import GIB, Needs
+from iris_cli.engine.placement import Placement
+from iris_cli.engine.prompts import Prompts
+from iris_cli.engine.timeline import Timeline
 from iris_cli.errors import IrisError, UsageError
 from iris_cli.events import Callback, Notice, ignore
+from iris_cli.hub import assembly
+from iris_cli.hub.catalog import DEMO
+from iris_cli.images import canvas, metadata
+from iris_cli.images.pictures import check_files
 from iris_cli.kernels.backends import DTYPE_NAMES, open_backend
 from iris_cli.kernels.contract import F32
-from iris_cli.kernels.memory import is_exhaustion
-from iris_cli.models.family import open_model
-from iris_cli.pictures import check_files
-from iris_cli.placement import Placement
-from iris_cli.prompts import Prompts
+from iris_cli.kernels.runtime.memory import is_exhaustion
+from iris_cli.models.families.model import open_model
 from iris_cli.request import BACKENDS, DTYPES, MEMORY, QUANTIZATIONS, Request, check_range, random_seed
 from iris_cli.result import Result
-from iris_cli.timeline import Timeline
 
 TILE = 512
 WHOLE_PIXELS = 2048 * 2048  # above this the VAE runs in tiles, whatever the memory
@@ -119,12 +120,12 @@ class Pipeline:
         seed = random_seed() if request.seed in (None, -1) else request.seed
         return replace(request, steps=request.steps or steps, guidance=guidance, strength=strength, seed=seed)
 
-    def _frame(self, request: Request, emit: Callback) -> tuple[Request, framing.Frame]:
+    def _frame(self, request: Request, emit: Callback) -> tuple[Request, canvas.Frame]:
         """The request with nothing left open, and its pictures."""
         request, model = self._settle(request), self._model
         check_files(request)
-        limits = framing.Limits(model.size, model.vae.patch, model.reference_pixels(len(request.inputs)))
-        frame = framing.frame(request, limits, lambda text: emit(Notice("picture", text)))
+        limits = canvas.Limits(model.size, model.vae.patch, model.reference_pixels(len(request.inputs)))
+        frame = canvas.frame(request, limits, lambda text: emit(Notice("picture", text)))
         (width, height), tile = frame.size, request.vae_tile_size
         if request.vae_tiling or width * height > WHOLE_PIXELS:
             tile = tile or TILE
@@ -147,14 +148,14 @@ class Pipeline:
         phases = ["text"] * bool(unseen) + ["encoder"] * bool(encoded) + ["transformer", "decoder"]
         self._placement.begin(needs, phases, (request.steps or 0) * (len(own) + len(given)), timeline)
 
-        drawing = Drawing(self._placement, request, frame, timeline)
+        generation = Generation(self._placement, request, frame, timeline)
         if unseen:
-            drawing.read(prompts, own, unseen, self._prompts_ahead(coming))
-        references, clean = drawing.encode()
-        latent = drawing.denoise(
+            generation.read(prompts, own, unseen, self._prompts_ahead(coming))
+        references, clean = generation.encode()
+        latent = generation.denoise(
             lambda: [*map(self._ops.upload, given), *prompts.texts(own)], references, clean, previews
         )
-        return Result(drawing.decode(latent), request, record, *timeline.finish())
+        return Result(generation.decode(latent), request, record, *timeline.finish())
 
     def _prompts_ahead(self, coming: Iterable[Request]) -> Iterator[str]:
         for request in coming:

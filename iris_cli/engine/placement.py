@@ -9,16 +9,16 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from os import cpu_count
 
-from iris_cli import budget
+from iris_cli.engine import memory_plan
+from iris_cli.engine.timeline import Timeline
 from iris_cli.errors import IrisError
 from iris_cli.events import Notice
-from iris_cli.kernels import memory
 from iris_cli.kernels.backends import without_f16
 from iris_cli.kernels.contract import Ops, Tensor
-from iris_cli.kernels.ferry import Ferry, Pinned
-from iris_cli.models.checkpoint import Layer, Weights
-from iris_cli.models.family import Model
-from iris_cli.timeline import Timeline
+from iris_cli.kernels.runtime import memory
+from iris_cli.kernels.runtime.prefetch import Pinned, Prefetcher
+from iris_cli.models.families.model import Model
+from iris_cli.models.loading.checkpoint import Layer, Weights
 
 THREADS = 4  # blocks on their way at a time
 USABLE = 0.94  # of a budget; the rest is lost to the allocator's rounding and gaps
@@ -81,11 +81,11 @@ class Network:
 
 
 class Placement:
-    plan: budget.Plan
+    plan: memory_plan.Plan
 
     def __init__(self, model: Model, ops: Ops, mmap: bool, limit: int | None = None) -> None:
         self.model, self.ops, self.limit = model, ops, limit
-        self.vae_ops, self.ferry = without_f16(ops), Ferry(ops)
+        self.vae_ops, self.prefetcher = without_f16(ops), Prefetcher(ops)
         self.on_host = ops.device.type == "cpu" and ops.threaded
         self.copy = self.on_host and not mmap  # only the CPU computes from the mapped files themselves
 
@@ -102,10 +102,10 @@ class Placement:
             "text": network(model.text.weights, ops),
         }
         self.slots = [slot for each in (*self.networks.values(), extra) for slot in each.ranked]
-        self.needs: budget.Needs | None = None
+        self.needs: memory_plan.Needs | None = None
         self.share, self.images, self.pin, self.told = 1.0, 0, False, ""
 
-    def begin(self, needs: budget.Needs, phases: Sequence[str], passes: int, timeline: Timeline) -> None:
+    def begin(self, needs: memory_plan.Needs, phases: Sequence[str], passes: int, timeline: Timeline) -> None:
         """Plan an image. Where everything fits, start loading all that its phases need."""
         self.pin, self.images = self.images > 0 or passes > PIN_FROM, self.images + 1
         for slot in self.slots:
@@ -117,7 +117,7 @@ class Placement:
             self._plan(needs)
             self._tell(timeline)
             if self.limit is not None and self.plan.least > self.limit:
-                wanted = self.plan.least / USABLE / budget.GIB + 0.05
+                wanted = self.plan.least / USABLE / memory_plan.GIB + 0.05
                 raise IrisError(f"this image needs --max-memory {wanted:.1f} or more; raise it, or pass a smaller size")
             self.needs = needs
             if self.plan.resident:  # this leaves only the blocks for references, if the image has none
@@ -133,22 +133,22 @@ class Placement:
                 wait([slot.kept])  # a failure is raised by the phase that needs it, which can try again
                 timeline.block()
 
-    def _plan(self, needs: budget.Needs) -> None:
+    def _plan(self, needs: memory_plan.Needs) -> None:
         held = sum(slot.size for slot in self.slots if slot.kept is not None and slot.kept.done())
         free = self.ops.free_memory() + held
         sizes = {name: network.sizes for name, network in self.networks.items()}
         usable = int(USABLE * self.share * min(free, self.limit or free))
-        self.plan = budget.plan(self.model, self.ops, sizes, needs, usable)
+        self.plan = memory_plan.plan(self.model, self.ops, sizes, needs, usable)
 
     def _tell(self, timeline: Timeline) -> None:
-        if (text := budget.describe(self.plan)) != self.told:
+        if (text := memory_plan.describe(self.plan)) != self.told:
             self.told = text
             timeline.emit(Notice("plan", text))
 
     def shrink(self, timeline: Timeline) -> bool:
         """After memory ran out: let go of everything, and plan for less. False if no smaller plan is left to try."""
         assert self.needs is not None
-        self.ferry.release()
+        self.prefetcher.release()
         for slot in reversed(self.slots):
             slot.drop()
         memory.return_cache(self.ops.device)
@@ -171,7 +171,7 @@ class Placement:
         own = network.first(self.plan.kept[phase])
         missing = [slot for slot in own if slot.kept is None]
         if not self.plan.resident and not beside:
-            self.ferry.release()
+            self.prefetcher.release()
             for slot in set(network.blocks) - set(own):
                 slot.drop()
             self._trim(network.ranked, self.plan.room[phase])
@@ -225,4 +225,4 @@ class _Arriving:
                 turns.append((partial(slot.load, pin=self.placement.pin), True))
             else:
                 turns.append((partial(_arrived, slot, self.timeline), False))
-        return self.placement.ferry.carry(turns)
+        return self.placement.prefetcher.stream_blocks(turns)

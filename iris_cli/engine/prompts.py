@@ -11,8 +11,8 @@ import torch
 from iris_cli.errors import IrisError
 from iris_cli.events import Callback, Notice
 from iris_cli.kernels.contract import Ops, Tensor
-from iris_cli.models.checkpoint import Weights
-from iris_cli.models.family import Model
+from iris_cli.models.families.model import Model
+from iris_cli.models.loading.checkpoint import Weights
 
 KEPT = 4
 GROUP_TOKENS = 32 * 512  # bounds the host memory that a group's outputs wait in

@@ -8,7 +8,7 @@ from typing import Any
 
 from iris_cli.events import Block, Callback, Phase, Step, ignore
 from iris_cli.kernels.contract import Ops
-from iris_cli.models.checkpoint import Blocks, Layer, Weights
+from iris_cli.models.loading.checkpoint import Blocks, Layer, Weights
 
 LEAD = 3  # blocks that the host may queue ahead of the device while someone is watching
 

@@ -1,4 +1,4 @@
-"""From `-d` and the flags that replace a part or add an adapter, to the files of a model.
+"""From `-d` and the flags that replace a part or add a LoRA, to the files of a model.
 
 Importing this module doesn't import torch.
 """
@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from iris_cli import hub
-from iris_cli.catalog import KNOWN, default_model, short_name
 from iris_cli.errors import IrisError, UsageError
 from iris_cli.events import Callback, Notice
-from iris_cli.models import layout
+from iris_cli.hub import repos
+from iris_cli.hub.catalog import KNOWN, default_model, short_name
+from iris_cli.models.loading import layout
 from iris_cli.request import flag
 
 Name = str | os.PathLike[str]
@@ -51,9 +51,9 @@ def choose(model: Name | None, parts: Mapping[str, Name | None], loras: Sequence
         if not path.is_dir():
             layout.container(path)
     if name is not None:
-        hub.on_disk(name, _others(replaced))
+        repos.on_disk(name, _others(replaced))
     if len(loras) > MAX_LORAS:
-        raise UsageError(f"there are {len(loras)} adapters and the limit is {MAX_LORAS}; leave some out")
+        raise UsageError(f"there are {len(loras)} LoRAs and the limit is {MAX_LORAS}; leave some out")
     return Choice(name, replaced, [parse_lora(os.fspath(text)) for text in loras])
 
 
@@ -76,7 +76,7 @@ def parse_lora(text: str) -> tuple[Path, float]:
 
 def assemble(choice: Choice, on_event: Callback) -> tuple[layout.Sources, str]:
     """The files, downloaded where need be, and the model's name. Files of the user's own are checked first."""
-    from iris_cli.models import single_file, storage
+    from iris_cli.models.loading import single_file, storage
 
     name, replaced, loras = choice.model, dict(choice.replaced), choice.loras
     for path, _ in loras:
@@ -101,10 +101,10 @@ def assemble(choice: Choice, on_event: Callback) -> tuple[layout.Sources, str]:
 
     assert name is not None
     parts, short = _others(replaced), short_name(name)
-    if not parts and short and not short.startswith("flux3") and not hub.on_disk(name, parts):
+    if not parts and short and not short.startswith("flux3") and not repos.on_disk(name, parts):
         family = "zimage" if short.startswith("zimage") else "klein"
         return layout.Sources(family, None, replaced, loras, KNOWN[short].distilled), short
-    folder, name = hub.locate(name, on_event, parts)
+    folder, name = repos.locate(name, on_event, parts)
     return layout.Sources(layout.family(folder), folder, replaced, loras), name
 
 

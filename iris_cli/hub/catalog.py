@@ -30,7 +30,7 @@ KNOWN = {
     ),
     "demo": Known("", 0.0236, "OFL-1.1", "a toy inside the package, 128x128; see below"),
 }
-DEMO = Path(__file__).with_name("demo")
+DEMO = Path(__file__).parents[1] / "demo"
 DEMO_DRAWS = f"""\
 The demo draws only these, and makes something arbitrary of any other prompt:
   emoji by name  "rocket", "a cat", "pizza"; all are listed in {DEMO / "emoji.txt"}

@@ -8,10 +8,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from iris_cli.catalog import DEMO, KNOWN, short_name
 from iris_cli.errors import IrisError, first_line
 from iris_cli.events import Callback, Download, Notice
-from iris_cli.models import layout
+from iris_cli.hub.catalog import DEMO, KNOWN, short_name
+from iris_cli.models.loading import layout
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 

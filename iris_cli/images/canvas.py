@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from iris_cli.errors import IrisError
-from iris_cli.pictures import label, read_mask, read_picture
+from iris_cli.images.pictures import label, read_mask, read_picture
 from iris_cli.request import MAX_SIDE, MIN_SIDE, Request
 
 Size = tuple[int, int]

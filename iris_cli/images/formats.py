@@ -9,9 +9,9 @@ import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from iris_cli import metadata
-from iris_cli.destination import FORMATS, format_of
 from iris_cli.errors import IrisError, UsageError
+from iris_cli.images import metadata
+from iris_cli.jobs.destination import FORMATS, format_of
 from iris_cli.request import Request
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def decode(data: bytes) -> "Image.Image":
 def read_record(path: Path) -> metadata.Record:
     from PIL import ExifTags
 
-    from iris_cli.pictures import opened
+    from iris_cli.images.pictures import opened
 
     with opened(path) as image:
         text = image.info.get("iris") if image.format == "PNG" else image.getexif().get(ExifTags.Base.ImageDescription)

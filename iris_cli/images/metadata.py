@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from iris_cli import __version__, files
 from iris_cli.cache import cache_folder
 from iris_cli.errors import IrisError, UsageError, first_line
-from iris_cli.models.layout import PARTS, Sources
+from iris_cli.models.loading.layout import PARTS, Sources
 from iris_cli.request import BACKENDS, DTYPES, QUANTIZATIONS, Picture, Request
 
 FORMAT = 1
@@ -32,7 +32,7 @@ class Origin(NamedTuple):
     device: str
     dtype: str
     quantize: str | None
-    files: Sequence[Record] = ()  # the replaced parts and the adapters
+    files: Sequence[Record] = ()  # the replaced parts and the LoRAs
 
 
 def describe(request: Request, origin: Origin) -> Record:

@@ -10,11 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from iris_cli import __version__, hub, metadata
-from iris_cli.catalog import short_name
+from iris_cli import __version__
 from iris_cli.errors import IrisError
-from iris_cli.metadata import Record
-from iris_cli.pictures import MAX_BYTES
+from iris_cli.hub import repos
+from iris_cli.hub.catalog import short_name
+from iris_cli.images import metadata
+from iris_cli.images.metadata import Record
+from iris_cli.images.pictures import MAX_BYTES
 from iris_cli.request import Request, flag, override
 from iris_cli.text import UNSAFE
 
@@ -38,7 +40,7 @@ def model(record: Record, image: Path) -> str | Path:
     name: str = record["model"]
     if folder := metadata.recall_model(record["fingerprint"]):
         return name if short_name(name) else folder
-    if short_name(name) or (hub.HUB_ID.fullmatch(name) and hub.cached(name)):
+    if short_name(name) or (repos.HUB_ID.fullmatch(name) and repos.cached(name)):
         return name
     raise IrisError(f"{image} was made with the model {name}, which Iris can't find here; pass it with -d")
 

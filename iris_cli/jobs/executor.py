@@ -8,11 +8,11 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
-from iris_cli import image_formats, metadata
+from iris_cli.images import formats, metadata
 from iris_cli.request import MAX_SEED, Request
 
 if TYPE_CHECKING:
-    from iris_cli.pipeline import Pipeline
+    from iris_cli.engine.pipeline import Pipeline
 
 T = TypeVar("T")
 SHOWN_FAULTS = 20
@@ -51,7 +51,7 @@ class Drawn(NamedTuple):
 Turns = Iterator[tuple[Job, Callable[[], Drawn]]]
 
 
-class Maker(Protocol):
+class Executor(Protocol):
     """An IrisError is one request's failure. A ConnectionError means that no later one would work either."""
 
     origin: metadata.Origin
@@ -66,7 +66,7 @@ class Maker(Protocol):
         """Each job in order, with the call that waits for its image."""
 
 
-class Local:
+class LocalExecutor:
     def __init__(self, pipeline: "Pipeline") -> None:
         self.pipeline, self.origin = pipeline, pipeline.origin
 
@@ -82,5 +82,5 @@ class Local:
     def _draw(self, job: Job, coming: list[Job], previews: bool) -> Drawn:
         self.pipeline.anticipate(each.request for each in coming)
         result = self.pipeline.generate(job.request, previews=previews)
-        file = partial(image_formats.encode, result.image, result.metadata, job.path)
+        file = partial(formats.encode, result.image, result.metadata, job.path)
         return Drawn(result.metadata, result.seconds, result.step_seconds, file)

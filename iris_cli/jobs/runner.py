@@ -11,12 +11,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from iris_cli import STARTED, files, image_formats
-from iris_cli.destination import make_folder
-from iris_cli.display import Display
+from iris_cli import STARTED, files
+from iris_cli.cli.display import Display
+from iris_cli.cli.options import Options
 from iris_cli.errors import IrisError
-from iris_cli.maker import SHOWN_FAULTS, Drawn, Job, Maker
-from iris_cli.options import Options
+from iris_cli.images import formats
+from iris_cli.jobs.destination import make_folder
+from iris_cli.jobs.executor import SHOWN_FAULTS, Drawn, Executor, Job
 from iris_cli.request import Request
 
 UNSAVED = 3  # finished images that may wait for their files before the next is begun
@@ -30,9 +31,9 @@ class Times(NamedTuple):
 
 class Runner:
     def __init__(
-        self, options: Options, maker: Maker, display: Display, on_saved: Callable[[Path], None] | None = None
+        self, options: Options, executor: Executor, display: Display, on_saved: Callable[[Path], None] | None = None
     ) -> None:
-        self.options, self.maker, self.display, self.on_saved = options, maker, display, on_saved
+        self.options, self.executor, self.display, self.on_saved = options, executor, display, on_saved
         self.made = self.skipped = 0
         self.failed_lines: list[int] = []
 
@@ -40,14 +41,14 @@ class Runner:
         """Each image answers for all the time since the last one was drawn, and the first for that from `since`."""
         options, display = self.options, self.display
         if options.verbose:
-            origin = self.maker.origin
+            origin = self.executor.origin
             precision = origin.dtype + (f" with {origin.quantize}" if origin.quantize else "")
             display.say(f"model {origin.model}, backend {origin.backend}, device {origin.device}, {precision}")
         saves: deque[Future[None]] = deque()
         # Several images may be compressed at once, but one thread writes them, in order. Leaving the block waits for
         # it, so Ctrl-C loses no finished image.
         with ThreadPoolExecutor(UNSAVED) as encoders, ThreadPoolExecutor(1) as writer:
-            for job, draw in self.maker.draw(self._unfinished(jobs) if options.resume else jobs, options.show_steps):
+            for job, draw in self.executor.draw(self._unfinished(jobs) if options.resume else jobs, options.show_steps):
                 self._count(total)
                 while saves and (len(saves) > UNSAVED or saves[0].done() or options.show_steps):
                     saves.popleft().result()
@@ -74,10 +75,10 @@ class Runner:
         return 1 if self.failed_lines else 0
 
     def _unfinished(self, jobs: Iterable[Job]) -> Iterator[Job]:
-        from iris_cli.batch.jobs import is_finished
+        from iris_cli.jobs.batch.rows import is_finished
 
         for job in jobs:
-            if is_finished(job, self.maker):
+            if is_finished(job, self.executor):
                 self.skipped += 1
             else:
                 yield job
@@ -108,7 +109,7 @@ class Runner:
             saved = time.perf_counter()
             seconds = {"start": times.began - times.since, **drawn.seconds, "save": saved - times.drawn}
             if options.show or options.show_steps:
-                display.picture(image_formats.decode(data.result()))
+                display.picture(formats.decode(data.result()))
             display.say(
                 "seed {seed}, {width}x{height}, {0:.2f} s".format(saved - times.since, **drawn.record["settings"])
             )

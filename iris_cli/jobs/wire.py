@@ -1,4 +1,4 @@
-"""A request as JSON that holds its input files, for a pipeline on another machine. A parcel that arrives is untrusted.
+"""A wire request is JSON that holds a request and its input files, for another machine. One that arrives is untrusted.
 
 Its keys are the request's fields. A file is {"name": ..., "data": base64}, and the name is only ever a label.
 """
@@ -13,16 +13,16 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from iris_cli import metadata
 from iris_cli.errors import IrisError, UsageError
 from iris_cli.events import Callback, Event, Notice
+from iris_cli.images import metadata
 from iris_cli.request import MAX_INPUTS, Request
 
 if TYPE_CHECKING:
-    from iris_cli.pipeline import Pipeline
+    from iris_cli.engine.pipeline import Pipeline
     from iris_cli.result import Result
 
-Parcel = dict[str, Any]
+WireRequest = dict[str, Any]
 DEFAULTS = {field.name: field.default for field in fields(Request)}
 MAX_NAME = 999  # characters, as in a record
 
@@ -31,7 +31,7 @@ def wrap(name: str, data: bytes) -> dict[str, str]:
     return {"name": name, "data": base64.b64encode(data).decode()}
 
 
-def pack(request: Request, limit: float = math.inf) -> Parcel:
+def pack(request: Request, limit: float = math.inf) -> WireRequest:
     """It stops before reading more than `limit` bytes of files."""
     room = limit
 
@@ -48,15 +48,15 @@ def pack(request: Request, limit: float = math.inf) -> Parcel:
     return metadata.map_files(given, read)
 
 
-class Unpacked:
-    """A parcel's request, with its files under numbers in a private folder. What comes out of it has their names."""
+class Received:
+    """A request that arrived, with its files under numbers in a private folder. What comes out of it has their names."""
 
-    def __init__(self, parcel: Mapping[str, Any], folder: str) -> None:
+    def __init__(self, wire_request: Mapping[str, Any], folder: str) -> None:
         self.folder = folder
         self.names: list[str] = []
-        if unknown := parcel.keys() - DEFAULTS.keys():
+        if unknown := wire_request.keys() - DEFAULTS.keys():
             raise UsageError(f"{min(unknown)[:40]!r} isn't a setting; use {', '.join(DEFAULTS)}")
-        given = {name: value for name, value in parcel.items() if value is not None}
+        given = {name: value for name, value in wire_request.items() if value is not None}
         if not isinstance(inputs := given.get("inputs", []), list) or len(inputs) > MAX_INPUTS:
             raise UsageError(f"inputs must be a list of at most {MAX_INPUTS} files")
         self.request = Request(**metadata.map_files(given, self._store))
@@ -74,7 +74,7 @@ class Unpacked:
         return path
 
     def check(self, pipeline: "Pipeline") -> None:
-        from iris_cli.pictures import check_files
+        from iris_cli.images.pictures import check_files
 
         with self._naming_errors():
             pipeline.check(self.request)

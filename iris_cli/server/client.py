@@ -11,14 +11,14 @@ from time import sleep
 from typing import Any
 from urllib.parse import urlsplit
 
-from iris_cli import metadata
-from iris_cli.destination import format_of
+from iris_cli.cli.options import with_named_model
+from iris_cli.engine.loading import ModelSettings
 from iris_cli.errors import IrisError, UsageError, first_line
 from iris_cli.events import Block, Callback, Notice, Phase, Preview, Step
-from iris_cli.loading import Setup
-from iris_cli.maker import Drawn, Job, Turns
-from iris_cli.options import with_named_model
-from iris_cli.parcel import Parcel, pack
+from iris_cli.images import metadata
+from iris_cli.jobs.destination import format_of
+from iris_cli.jobs.executor import Drawn, Job, Turns
+from iris_cli.jobs.wire import WireRequest, pack
 from iris_cli.request import Request, flag
 from iris_cli.server.protocol import MAX_BODY, TOO_LARGE, api_key, comparable
 
@@ -28,7 +28,7 @@ EVENTS: dict[str, Any] = {kind.__name__.lower(): kind for kind in (Phase, Step, 
 
 
 class Client:
-    def __init__(self, url: str, setup: Setup, on_event: Callback) -> None:
+    def __init__(self, url: str, setup: ModelSettings, on_event: Callback) -> None:
         self.url, self.on_event = url, on_event
         url = url.strip()
         try:
@@ -46,10 +46,10 @@ class Client:
                 if not (setup.no_license_info and notice["topic"] == "license"):
                     on_event(Notice(**notice))
 
-    def _match(self, setup: Setup, served: dict[str, Any]) -> None:
+    def _match(self, setup: ModelSettings, served: dict[str, Any]) -> None:
         """The server opened its model long ago, so a flag for that can only confirm what it runs."""
         setup = replace(with_named_model(setup), no_license_info=False)
-        origin, unset = self.origin._asdict(), comparable(Setup())
+        origin, unset = self.origin._asdict(), comparable(ModelSettings())
         for name, value in comparable(setup).items():
             if value not in (unset[name], "auto", served.get(name), origin.get(name)):
                 option = "--no-mmap" if name == "mmap" else flag(name)
@@ -83,7 +83,7 @@ class Client:
                 if kind == "result":
                     return Drawn(line["metadata"], line["seconds"], line["step_seconds"], file)
                 if kind == "preview":
-                    from iris_cli.image_formats import decode
+                    from iris_cli.images.formats import decode
 
                     self.on_event(Preview(line["step"], decode(base64.b64decode(line["data"]))))
                 elif kind in EVENTS:
@@ -147,7 +147,7 @@ class _Refused(ConnectionError):
     """The server will take no request of ours."""
 
 
-def _packed(request: Request) -> Parcel:
+def _packed(request: Request) -> WireRequest:
     return pack(request, MAX_BODY * 3 // 4)  # as base64
 
 

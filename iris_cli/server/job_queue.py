@@ -11,22 +11,22 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from iris_cli import image_formats
 from iris_cli.errors import UsageError
 from iris_cli.events import Block, Callback, Event, Notice, Preview
-from iris_cli.parcel import Unpacked
+from iris_cli.images import formats
+from iris_cli.jobs.wire import Received
 from iris_cli.request import MIN_SIDE, Request
 from iris_cli.result import Result
 
 if TYPE_CHECKING:
-    from iris_cli.pipeline import Pipeline
+    from iris_cli.engine.pipeline import Pipeline
 
 T = TypeVar("T")
 BLOCK_SECONDS = 0.05  # between block events: each takes the interpreter from the thread that feeds the GPU
 BACKLOG = 64  # unsent events, past which previews are dropped rather than kept in memory
 
 
-class Studio:
+class JobQueue:
     def __init__(self, pipeline: "Pipeline") -> None:
         self.pipeline = pipeline
         self.thread, self.helpers = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
@@ -37,19 +37,19 @@ class Studio:
         request = Request("warm", width=MIN_SIDE, height=MIN_SIDE, steps=1)
         self.thread.submit(self.pipeline.generate, request, on_event).result()
 
-    def accept(self, parcel: Mapping[str, Any], exits: ExitStack, file: Path) -> Unpacked:
+    def accept(self, wire_request: Mapping[str, Any], exits: ExitStack, file: Path) -> Received:
         """Refuse all that can be refused before the queue."""
         folder = exits.enter_context(tempfile.TemporaryDirectory(prefix="iris-", ignore_cleanup_errors=True))
-        unpacked = Unpacked(parcel, folder)
-        unpacked.check(self.pipeline)
-        image_formats.check_fits(unpacked.request, file)
-        return unpacked
+        received = Received(wire_request, folder)
+        received.check(self.pipeline)
+        formats.check_fits(received.request, file)
+        return received
 
     async def aside(self, work: Callable[..., T], *arguments: Any) -> T:
         """Work on pictures, which holds up neither the pipeline nor other requests."""
         return await asyncio.wrap_future(self.helpers.submit(work, *arguments))
 
-    async def draw(self, unpacked: Unpacked, exits: ExitStack, previews: bool = False) -> AsyncIterator[Event | Result]:
+    async def draw(self, received: Received, exits: ExitStack, previews: bool = False) -> AsyncIterator[Event | Result]:
         """The job's events and then its result. Closing `exits` cancels it, whether it waits or runs."""
         loop, left, sent = asyncio.get_running_loop(), threading.Event(), -math.inf
         events: asyncio.Queue[Event | None] = asyncio.Queue()
@@ -69,7 +69,7 @@ class Studio:
             if not left.is_set():
                 loop.call_soon_threadsafe(events.put_nowait, None)
 
-        ahead, job = len(self.jobs), self.thread.submit(unpacked.generate, self.pipeline, emit, previews)
+        ahead, job = len(self.jobs), self.thread.submit(received.generate, self.pipeline, emit, previews)
         self.jobs.add(job)
         job.add_done_callback(finish)
         exits.callback(job.cancel)

@@ -48,7 +48,7 @@ def explain(error: Exception) -> tuple[dict[str, Any], int]:
     return {"error": {"message": message, "type": kind, "param": None, "code": None}}, status
 
 
-class Gate:
+class Middleware:
     """Routes leave what must end with the request on `state.exits`."""
 
     def __init__(self, app: ASGIApp, key: str, log: Callable[[str], None]) -> None:

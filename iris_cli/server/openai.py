@@ -1,4 +1,4 @@
-"""From the fields of OpenAI's images API to a parcel. A field has its effect here, or is refused."""
+"""From the fields of OpenAI's images API to a wire request. A field has its effect here, or is refused."""
 
 import io
 import re
@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from PIL import Image, ImageOps
 from starlette.exceptions import HTTPException
 
-from iris_cli.batch import cells
-from iris_cli.catalog import short_name
 from iris_cli.errors import IrisError, UsageError
-from iris_cli.parcel import Parcel, wrap
-from iris_cli.pictures import opened
-from iris_cli.server.studio import file_name
+from iris_cli.hub.catalog import short_name
+from iris_cli.images.pictures import opened
+from iris_cli.jobs.batch import cells
+from iris_cli.jobs.wire import WireRequest, wrap
+from iris_cli.server.job_queue import file_name
 
 MAX_N = 10
 NUMBERS = {name: cells.READERS[name] for name in ("seed", "steps", "guidance", "strength")} | {"n": cells.whole}
@@ -30,7 +30,7 @@ HARMLESS = {
 
 
 class Order(NamedTuple):
-    parcel: Parcel
+    wire_request: WireRequest
     n: int
     file: Path
 
@@ -52,30 +52,30 @@ def read(body: Mapping[str, Any], served: str) -> Order:
     if "prompt" not in fields:
         raise UsageError("the request has no prompt; add one")
     file = file_name(fields.pop("output_format", None), ("png", "jpeg", "webp"), "output_format")
-    parcel: Parcel = {}
+    wire_request: WireRequest = {}
     for name, value in fields.items():
         shown, word = f"{name[:40]} {str(value)[:40]!r}", str(value).strip().lower()
         if name in ("prompt", "negative_prompt"):
-            parcel[name] = value
+            wire_request[name] = value
         elif name in NUMBERS:
             try:
-                parcel[name] = NUMBERS[name](value)
+                wire_request[name] = NUMBERS[name](value)
             except ValueError:
                 raise UsageError(f"{shown} isn't a number of the right kind; correct it") from None
         elif name == "size":
             if size := re.fullmatch(r"(\d{1,9}) ?[x×] ?(\d{1,9})", word):
-                parcel["width"], parcel["height"] = map(int, size.groups())
+                wire_request["width"], wire_request["height"] = map(int, size.groups())
             elif word != "auto":
                 raise UsageError(f"{shown} isn't a size; write it as 1024x1024, or auto")
         elif word not in HARMLESS.get(name, ()):
             remedy = f"use {' or '.join(HARMLESS[name])}" if name in HARMLESS else "leave it out"
             raise UsageError(f"Iris has nothing like {shown}; {remedy}")
-    if not 1 <= (n := parcel.pop("n", 1)) <= MAX_N:
+    if not 1 <= (n := wire_request.pop("n", 1)) <= MAX_N:
         raise UsageError(f"n must be from 1 to {MAX_N}")
-    return Order(parcel, n, file)
+    return Order(wire_request, n, file)
 
 
-def pictures(images: list[Upload], mask: Upload | None, starts: bool, folder: str) -> Parcel:
+def pictures(images: list[Upload], mask: Upload | None, starts: bool, folder: str) -> WireRequest:
     """The images are references, except that with a mask or a strength the first is the picture to start from."""
     files = [wrap(*image) for image in images]
     if mask is None:

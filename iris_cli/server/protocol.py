@@ -5,10 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from iris_cli.catalog import short_name
+from iris_cli.engine.loading import ModelSettings
 from iris_cli.errors import UsageError
-from iris_cli.loading import Setup
-from iris_cli.models.layout import index_file
+from iris_cli.hub.catalog import short_name
+from iris_cli.models.loading.layout import index_file
 
 MAX_BODY = 64 << 20
 TOO_LARGE = f"the request is over the server's limit of {MAX_BODY >> 20} MiB; scale its pictures down"
@@ -21,7 +21,7 @@ def api_key() -> str:
     return key
 
 
-def comparable(setup: Setup) -> dict[str, Any]:
+def comparable(setup: ModelSettings) -> dict[str, Any]:
     """The flags as JSON, each spelt one way: a known model by its short name, and a path from the root."""
 
     def spell(value: Any) -> Any:

@@ -16,28 +16,29 @@ from PIL import Image
 from starlette.exceptions import HTTPException
 from starlette.responses import Response, StreamingResponse
 
-from iris_cli import __version__, image_formats
+from iris_cli import __version__
+from iris_cli.engine.loading import ModelSettings
 from iris_cli.errors import UsageError
 from iris_cli.events import Notice, Preview
-from iris_cli.loading import Setup
-from iris_cli.maker import nth_seed
-from iris_cli.parcel import Unpacked
+from iris_cli.images import formats
+from iris_cli.jobs.executor import nth_seed
+from iris_cli.jobs.wire import Received
 from iris_cli.request import MAX_INPUTS
 from iris_cli.result import Result
 from iris_cli.server import openai
-from iris_cli.server.gate import explain, reply
+from iris_cli.server.job_queue import JobQueue, file_name
+from iris_cli.server.middleware import explain, reply
 from iris_cli.server.protocol import comparable
-from iris_cli.server.studio import Studio, file_name
 
 
-def routes(studio: Studio, setup: Setup, notices: list[Notice]) -> FastAPI:
-    app, origin = FastAPI(openapi_url=None, redirect_slashes=False), studio.pipeline.origin
+def routes(queue: JobQueue, setup: ModelSettings, notices: list[Notice]) -> FastAPI:
+    app, origin = FastAPI(openapi_url=None, redirect_slashes=False), queue.pipeline.origin
     model = {"id": origin.model, "object": "model", "created": int(time.time()), "owned_by": "iris"}
     about = {"iris": __version__, "origin": origin._asdict(), "setup": comparable(setup)}
 
     @app.exception_handler(HTTPException)
     @app.exception_handler(Exception)
-    async def leave_to_the_gate(request: Request, error: Exception) -> Response:
+    async def leave_to_the_middleware(request: Request, error: Exception) -> Response:
         raise error
 
     @app.get("/v1/models")
@@ -51,15 +52,15 @@ def routes(studio: Studio, setup: Setup, notices: list[Notice]) -> FastAPI:
 
     @app.post("/v1/images/generations")
     async def generations(request: Request) -> Response:
-        return await _fill(studio, openai.read(read_json(await request.body()), origin.model), request.state.exits)
+        return await _fill(queue, openai.read(read_json(await request.body()), origin.model), request.state.exits)
 
     @app.post("/v1/images/edits")
     async def edits(request: Request) -> Response:
         fields, images, mask = await _read_form(request)
         order, exits = openai.read(fields, origin.model), request.state.exits
         folder = exits.enter_context(tempfile.TemporaryDirectory(prefix="iris-", ignore_cleanup_errors=True))
-        order.parcel.update(await studio.aside(openai.pictures, images, mask, "strength" in fields, folder))
-        return await _fill(studio, order, exits)
+        order.wire_request.update(await queue.aside(openai.pictures, images, mask, "strength" in fields, folder))
+        return await _fill(queue, order, exits)
 
     @app.get("/iris")
     async def describe_server() -> Response:
@@ -67,16 +68,16 @@ def routes(studio: Studio, setup: Setup, notices: list[Notice]) -> FastAPI:
 
     @app.post("/iris/resolve")
     async def resolve(request: Request) -> Response:
-        unpacked = studio.accept(read_json(await request.body()), request.state.exits, Path("image.png"))
-        return reply(await studio.aside(unpacked.describe, studio.pipeline))
+        received = queue.accept(read_json(await request.body()), request.state.exits, Path("image.png"))
+        return reply(await queue.aside(received.describe, queue.pipeline))
 
     @app.post("/iris/generate")
     async def generate(request: Request) -> Response:
-        parcel, exits = read_json(await request.body()), request.state.exits
-        file = file_name(parcel.pop("format", None), ("png", "jpeg", "webp", "ppm"), "format")
-        if not isinstance(previews := parcel.pop("previews", False), bool):
+        wire_request, exits = read_json(await request.body()), request.state.exits
+        file = file_name(wire_request.pop("format", None), ("png", "jpeg", "webp", "ppm"), "format")
+        if not isinstance(previews := wire_request.pop("previews", False), bool):
             raise UsageError("previews must be true or false")
-        events = _stream(studio, studio.accept(parcel, exits, file), exits, file, previews)
+        events = _stream(queue, queue.accept(wire_request, exits, file), exits, file, previews)
         return StreamingResponse((f"{json.dumps(event)}\n" async for event in events), media_type="application/jsonl")
 
     return app
@@ -111,32 +112,32 @@ async def _read_form(request: Request) -> tuple[dict[str, str], list[openai.Uplo
     return fields, images, mask
 
 
-async def _fill(studio: Studio, order: openai.Order, exits: ExitStack) -> Response:
+async def _fill(queue: JobQueue, order: openai.Order, exits: ExitStack) -> Response:
     """Each of an order's images queues on its own, so that others get their turn in between."""
-    unpacked, images = studio.accept(order.parcel, exits, order.file), []
+    received, images = queue.accept(order.wire_request, exits, order.file), []
     notices: dict[str, None] = {}
     for _ in range(order.n):
         with ExitStack() as job:
-            async for event in studio.draw(unpacked, job):
+            async for event in queue.draw(received, job):
                 if isinstance(event, Notice) and event.topic not in ("server", "plan"):
                     notices[event.text] = None
         assert isinstance(event, Result) and event.request.seed is not None
-        images.append({"b64_json": await studio.aside(_file, event, order.file), "seed": event.request.seed})
-        unpacked.request = replace(unpacked.request, seed=nth_seed(event.request.seed, 1))
+        images.append({"b64_json": await queue.aside(_file, event, order.file), "seed": event.request.seed})
+        received.request = replace(received.request, seed=nth_seed(event.request.seed, 1))
     return reply({"created": int(time.time()), "data": images, "notices": list(notices)})
 
 
 async def _stream(
-    studio: Studio, unpacked: Unpacked, exits: ExitStack, file: Path, previews: bool
+    queue: JobQueue, received: Received, exits: ExitStack, file: Path, previews: bool
 ) -> AsyncIterator[dict[str, Any]]:
     try:
-        async for event in studio.draw(unpacked, exits, previews):
+        async for event in queue.draw(received, exits, previews):
             if isinstance(event, Result):
                 times = {"seconds": event.seconds, "step_seconds": event.step_seconds}
                 yield {"event": "result", "metadata": event.metadata, **times}
-                yield {"event": "image", "data": await studio.aside(_file, event, file)}
+                yield {"event": "image", "data": await queue.aside(_file, event, file)}
             elif isinstance(event, Preview):
-                yield {"event": "preview", "step": event.step, "data": await studio.aside(_preview, event.image)}
+                yield {"event": "preview", "step": event.step, "data": await queue.aside(_preview, event.image)}
             else:
                 yield {"event": type(event).__name__.lower(), **asdict(event)}
     except Exception as error:  # the status line has gone out
@@ -145,7 +146,7 @@ async def _stream(
 
 
 def _file(result: Result, file: Path) -> str:
-    return base64.b64encode(image_formats.encode(result.image, result.metadata, file)).decode()
+    return base64.b64encode(formats.encode(result.image, result.metadata, file)).decode()
 
 
 def _preview(image: Image.Image) -> str:

@@ -4,20 +4,20 @@ import socket
 
 import uvicorn
 
-from iris_cli.display import Display
+from iris_cli.cli.display import Display
+from iris_cli.cli.options import with_named_model
+from iris_cli.engine.loading import ModelSettings, open_pipeline
 from iris_cli.errors import IrisError, UsageError, first_line
 from iris_cli.events import Event, Notice
-from iris_cli.loading import Setup, open_pipeline
-from iris_cli.options import with_named_model
-from iris_cli.server.gate import Gate, is_loopback
+from iris_cli.server.job_queue import JobQueue
+from iris_cli.server.middleware import Middleware, is_loopback
 from iris_cli.server.protocol import api_key
 from iris_cli.server.routes import routes
-from iris_cli.server.studio import Studio
 
 GRACE_SECONDS = 5  # for accepted requests to finish, once the server is told to stop
 
 
-def serve(setup: Setup, host: str, port: int) -> None:
+def serve(setup: ModelSettings, host: str, port: int) -> None:
     key = api_key()
     with listen(host, port, key) as listener:
         server = open_server(setup, key)
@@ -39,7 +39,7 @@ def listen(host: str, port: int, key: str) -> socket.socket:
     return listener
 
 
-def open_server(setup: Setup, key: str) -> uvicorn.Server:
+def open_server(setup: ModelSettings, key: str) -> uvicorn.Server:
     notices: list[Notice] = []
 
     def show(event: Event) -> None:
@@ -48,11 +48,11 @@ def open_server(setup: Setup, key: str) -> uvicorn.Server:
             notices.append(event)
 
     with Display() as display:
-        studio = Studio(open_pipeline(setup, show))
-        studio.warm(show)
-    origin = studio.pipeline.origin
+        queue = JobQueue(open_pipeline(setup, show))
+        queue.warm(show)
+    origin = queue.pipeline.origin
     display.say(f"serving {origin.model} on {origin.device}; Ctrl-C stops it")
-    app = Gate(routes(studio, with_named_model(setup), notices), key, display.say)
+    app = Middleware(routes(queue, with_named_model(setup), notices), key, display.say)
     return uvicorn.Server(
         uvicorn.Config(app, lifespan="off", ws="none", log_level="critical", timeout_graceful_shutdown=GRACE_SECONDS)
     )

@@ -6,15 +6,15 @@ from collections.abc import Callable
 import torch
 
 from iris_cli.errors import IrisError, first_line
-from iris_cli.kernels import selftest
+from iris_cli.kernels.backends.cpu.backend import CpuOps
+from iris_cli.kernels.backends.cuda.backend import CudaOps
+from iris_cli.kernels.backends.hip.backend import HipOps, lacks_bf16
+from iris_cli.kernels.backends.metal.backend import MetalOps, MpsOps
+from iris_cli.kernels.backends.reference import TorchOps
+from iris_cli.kernels.backends.vulkan import adapters
+from iris_cli.kernels.backends.vulkan.backend import VulkanOps
+from iris_cli.kernels.checks import selftest
 from iris_cli.kernels.contract import Ops
-from iris_cli.kernels.cpu.backend import CpuOps
-from iris_cli.kernels.cuda.backend import CudaOps
-from iris_cli.kernels.hip.backend import HipOps, lacks_bf16
-from iris_cli.kernels.metal.backend import MetalOps, MpsOps
-from iris_cli.kernels.reference import TorchOps
-from iris_cli.kernels.vulkan import adapters
-from iris_cli.kernels.vulkan.backend import VulkanOps
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}

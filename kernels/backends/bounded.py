@@ -1,4 +1,4 @@
-"""Attention as two products and a softmax, a few queries at a time, where torch has no fused kernel to rely on."""
+"""Attention as two matmuls and a softmax, a few queries at a time, where torch has no fused kernel to rely on."""
 
 import torch
 

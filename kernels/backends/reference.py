@@ -13,14 +13,14 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from iris_cli.kernels import xoshiro
+from iris_cli.kernels.backends import xoshiro
 from iris_cli.kernels.contract import F32, FLAT, Operand, Ops, Packed, Scaled, Tensor, Update, Weight, Wrap
-from iris_cli.kernels.memory import free_memory
-from iris_cli.kernels.quantize import quantize_rows
+from iris_cli.kernels.quant.quantize import quantize_rows
+from iris_cli.kernels.runtime.memory import free_memory
 from iris_cli.kernels.weights import Matrix
 
 SLAB = 8 << 20  # elements of a weight that are converted or staged at a time
-GPU_SLAB = 48 << 20  # likewise, where each slab is a product that must fill a GPU
+GPU_SLAB = 48 << 20  # likewise, where each slab is a matmul that must fill a GPU
 STAGERS = ThreadPoolExecutor(min(8, cpu_count() or 1))  # one thread copies too slowly to fill the bus
 
 
@@ -79,26 +79,26 @@ class TorchOps(Ops):
             return Weight((self.upload(weight.data[None], F32),), bias)
         if first.ndim == 4:
             return Weight((self.upload(weight.data).contiguous(memory_format=torch.channels_last),), bias)
-        adapters = Weight((), adapters=weight.adapters).map(self.upload).adapters
+        loras = Weight((), loras=weight.loras).map(self.upload).loras
         quantized = self._quantizes(weight, lossy)
         if not quantized and any(isinstance(part, Packed) or self._mapped(part) for part in weight.parts):
-            return Weight(tuple(map(self._place_part, weight.parts)), bias, None, adapters)
+            return Weight(tuple(map(self._place_part, weight.parts)), bias, None, loras)
         fused = self.empty(weight.rows, first.shape[1])
         for part, target in zip(weight.parts, fused.split([len(part) for part in weight.parts]), strict=True):
             if isinstance(part, Packed):
-                self.unpack(part.map(self._as_stored), target)
+                self.dequantize(part.map(self._as_stored), target)
             else:
                 self._send(part, target)
         if quantized:
             scaled = self._quantize_weight(fused)
-            return Weight((scaled.data,), bias, scaled.scales, adapters)
-        return Weight((fused,), bias, None, adapters)
+            return Weight((scaled.data,), bias, scaled.scales, loras)
+        return Weight((fused,), bias, None, loras)
 
     def _quantizes(self, weight: Weight, lossy: bool) -> bool:
         return bool(lossy and self.quantize and weight.bias is None)  # layers with a bias are small and sensitive
 
     def _mapped(self, part: Matrix) -> bool:
-        """Whether products read it from its file. A wider type than ours is worth converting."""
+        """Whether matmuls read it from its file. A wider type than ours is worth converting."""
         return self.device.type == "cpu" and (isinstance(part, Packed) or part.itemsize <= self.dtype.itemsize)
 
     def _place_part(self, part: Matrix) -> Matrix:
@@ -111,7 +111,7 @@ class TorchOps(Ops):
 
     def footprint(self, weight: Weight, *, lossy: bool = False) -> int:
         size = self.dtype.itemsize
-        total = 8 * weight.rows + size * sum(each.left.numel() + each.right.numel() for each in weight.adapters)
+        total = 8 * weight.rows + size * sum(each.left.numel() + each.right.numel() for each in weight.loras)
         for part in weight.parts:
             if part.ndim == 2 and self._quantizes(weight, lossy):
                 total += math.prod(part.shape)
@@ -148,48 +148,48 @@ class TorchOps(Ops):
             out = self.empty(len(x), weight.rows)
         if weight.scales is None:
             assert isinstance(x, Tensor)
-            self._dense_product(x, weight.parts, out)
+            self._dense_matmul(x, weight.parts, out)
         else:
-            self._scaled_product(x, Scaled(weight.data, weight.scales), out)
-        for adapter in weight.adapters:
+            self._scaled_matmul(x, Scaled(weight.data, weight.scales), out)
+        for lora in weight.loras:
             assert isinstance(x, Tensor)
-            adapter.add_to(out, x)
+            lora.add_to(out, x)
         if weight.bias is not None:
             self._finish(out, weight.bias, None)
         return out
 
-    def _dense_product(self, x: Tensor, parts: tuple[Matrix, ...], out: Tensor) -> None:
+    def _dense_matmul(self, x: Tensor, parts: tuple[Matrix, ...], out: Tensor) -> None:
         if out.dtype != x.dtype and not self._widens():
             x = x.to(out.dtype)
         if len(parts) == 1 and isinstance(parts[0], Tensor) and parts[0].dtype == x.dtype:
-            self._product(x, parts[0], out)  # the usual case, spared the host time of the views below
+            self._matmul(x, parts[0], out)  # the usual case, spared the host time of the views below
             return
         start, rows = 0, max(1, (SLAB if self.device.type == "cpu" else GPU_SLAB) // x.shape[1])
         for part in parts:
             for slab in (part,) if isinstance(part, Tensor) and part.dtype == x.dtype else part.split(rows):
                 if isinstance(slab, Packed):
-                    slab = self.unpack(slab, self.empty(*slab.shape, dtype=x.dtype))
-                self._product(x, slab.to(x.dtype), out[:, start : start + len(slab)])
+                    slab = self.dequantize(slab, self.empty(*slab.shape, dtype=x.dtype))
+                self._matmul(x, slab.to(x.dtype), out[:, start : start + len(slab)])
                 start += len(slab)
 
-    def unpack(self, packed: Packed, out: Tensor) -> Tensor:
+    def dequantize(self, packed: Packed, out: Tensor) -> Tensor:
         rows = max(1, SLAB // out.shape[1])
         for slab, target in zip(packed.split(rows), out.split(rows), strict=True):
             target.copy_(slab.float())
         return out
 
-    def _scaled_product(self, x: Operand, weight: Scaled, out: Tensor) -> None:
-        """The 8-bit product's arithmetic, without its speed."""
+    def _scaled_matmul(self, x: Operand, weight: Scaled, out: Tensor) -> None:
+        """The 8-bit matmul's arithmetic, without its speed."""
         assert isinstance(x, Tensor)
         scaled, y = quantize_rows(x, str(self.quantize)), self.empty(*out.shape, dtype=F32)
-        self._dense_product(scaled.data.float(), (weight.data,), y)
+        self._dense_matmul(scaled.data.float(), (weight.data,), y)
         out.copy_(y * scaled.scales * weight.scales.T)
 
     def _widens(self) -> bool:
-        """Whether `_product` can write f32 from 16-bit inputs."""
+        """Whether `_matmul` can write f32 from 16-bit inputs."""
         return False
 
-    def _product(self, x: Tensor, matrix: Tensor, out: Tensor) -> None:
+    def _matmul(self, x: Tensor, matrix: Tensor, out: Tensor) -> None:
         torch.mm(x, matrix.T, out=out)
 
     def _finish(self, x: Tensor, bias: Tensor | None, residual: Tensor | None) -> None:

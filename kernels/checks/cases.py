@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 import torch
 import torch.nn.functional as F
 
-from iris_cli.kernels import xoshiro
+from iris_cli.kernels.backends import xoshiro
 from iris_cli.kernels.contract import F32, FLAT, Operand, Ops, Packed, Tensor, Update, Weight, Wrap
-from iris_cli.kernels.formats import FORMATS, RUN
-from iris_cli.kernels.weights import Adapter
+from iris_cli.kernels.quant.formats import FORMATS, RUN
+from iris_cli.kernels.weights import Lora
 
 # Relative error allowed. The 16-bit figures are about two roundings of the result.
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 5e-3, torch.float16: 7e-4}
@@ -98,22 +98,22 @@ def stored_linear(b: Bench, rows: int, inner: int, cols: int, *forms: str) -> Ru
     return lambda: [b.ops.linear(x, weight, out)], [x64 @ matrix.T]
 
 
-def unpack(b: Bench, name: str, rows: int, cols: int, rotation: int = 0) -> Run:
+def dequantize(b: Bench, name: str, rows: int, cols: int, rotation: int = 0) -> Run:
     host, out = random_packed(b.random, name, rows, cols, rotation), b.output(rows, cols)
     (part,) = b.ops.place(Weight((host,))).parts
-    return lambda: [b.ops.unpack(part, out) if isinstance(part, Packed) else part], [b.exact(host.float())]
+    return lambda: [b.ops.dequantize(part, out) if isinstance(part, Packed) else part], [b.exact(host.float())]
 
 
 def adapted_linear(b: Bench, rows: int, lossy: bool = False) -> Run:
     """Parts in three formats, under a LoRA and a LoKr that each cover some of the rows."""
     (x, x64), out = b.input(rows, 512), b.output(rows, 112)
     parts = (random_packed(b.random, "Q8_0", 48, 512), b.host(24, 512) / 32, random_packed(b.random, "Q4_K", 40, 512))
-    lora = Adapter(b.host(60, 4) / 4, b.host(4, 512) / 32, start=3)
-    lokr = Adapter(b.host(4, 8) / 4, b.host(20, 64) / 16, range(7, 77), start=40)
+    lora = Lora(b.host(60, 4) / 4, b.host(4, 512) / 32, start=3)
+    lokr = Lora(b.host(4, 8) / 4, b.host(20, 64) / 16, range(7, 77), start=40)
     matrix = b.exact(torch.cat([part.float() for part in parts]))
     matrix[3:63] += b.exact(lora.left) @ b.exact(lora.right)
     matrix[40:110] += torch.kron(b.exact(lokr.left), b.exact(lokr.right))[7:77]
-    weight = b.ops.place(Weight(parts, adapters=(lora, lokr)), lossy=lossy)
+    weight = b.ops.place(Weight(parts, loras=(lora, lokr)), lossy=lossy)
     return lambda: [b.ops.linear(x, weight, out)], [x64 @ matrix.T]
 
 
@@ -266,7 +266,7 @@ def outliers(b: Bench, rows: int, inner: int, cols: int) -> Run:
 
 
 def quantized_block(b: Bench, rows: int, width: int, mlp: int) -> Run:
-    """A norm and a SwiGLU that write straight into the inputs of quantised products."""
+    """A norm and a SwiGLU that write straight into the inputs of quantised matmuls."""
     (x, x64), (value, value64), (scale, scale64) = (
         b.input(rows, width, F32),
         b.input(rows, width),
@@ -329,10 +329,10 @@ CASES = [
     case(gated_linear, 5, 37, (7, 19)),
     case(stored_linear, 9, 1030, 50, "bfloat16", "float16", "float32"),
     case(stored_linear, 5, 96, 131, "Q8_0", "nvfp4"),
-    *(case(unpack, name, 5, 768) for name in FORMATS),
-    case(unpack, "Q8_0", 67, 96),
-    case(unpack, "e4m3", 1, 16),
-    case(unpack, "int8", 7, 512, rotation=256),
+    *(case(dequantize, name, 5, 768) for name in FORMATS),
+    case(dequantize, "Q8_0", 67, 96),
+    case(dequantize, "e4m3", 1, 16),
+    case(dequantize, "int8", 7, 512, rotation=256),
     case(adapted_linear, 19),
     *(case(norm, *size) for norm in (layer_norm, rms_norm) for size in ((37, 3072), (5, 2560), (3, 4096), (9, 77))),
     case(sandwich_norm, 37, 3840),
@@ -381,7 +381,7 @@ CASES = [
     case(normals, 2**63 - 1, (3, 7, 130), 7, 130),
 ]
 
-# For a backend that quantises. Rounding both sides of a product to 8 bits costs about 4% in FP8.
+# For a backend that quantises. Rounding both sides of a matmul to 8 bits costs about 4% in FP8.
 QUANTIZED = [
     replace(each, tolerance=0.05)
     for each in (
@@ -393,7 +393,7 @@ QUANTIZED = [
         case(quantized_block, 130, 256, 768),
     )
 ]
-# Each result here is the product of two such, whose errors add in squares.
+# Each result here is the matmul of two such, whose errors add in squares.
 QUANTIZED.append(replace(case(gated_linear, 70, 256, (208, 208), leading=16, lossy=True), tolerance=0.05 * 2**0.5))
 
 # klein 4B's shapes at 1024x1024, each with the least work that it takes in bf16. Their f64 references want a GPU.
@@ -405,7 +405,7 @@ FULL_SIZE = [
     (case(attention, 4128, 4128, 30, 30, 128), 4 * 4128**2 * 3840, "FLOP"),
     (case(attention, 16384, 16384, 1, 1, 512), 4 * 16384**2 * 512, "FLOP"),
     (case(conv, (512, 512, 256), 256), 18 * 512**2 * 256**2, "FLOP"),
-    (case(unpack, "Q8_0", 3072, 3072), 3072**2 * 49 // 16, "B"),
+    (case(dequantize, "Q8_0", 3072, 3072), 3072**2 * 49 // 16, "B"),
     (case(layer_norm, 4608, 3072), 12 * 4608 * 3072, "B"),
     (case(sandwich_norm, 4128, 3840), 12 * 4128 * 3840, "B"),
     (case(rope, 4608, 24, 24, 128, halves=False), 4 * 4608 * 6144, "B"),

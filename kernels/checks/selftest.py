@@ -9,10 +9,10 @@ import torch
 
 from iris_cli.cache import cache_folder
 from iris_cli.errors import IrisError, first_line
-from iris_cli.kernels.cases import CASES
+from iris_cli.kernels.checks.cases import CASES
 from iris_cli.kernels.contract import Ops
 
-KERNELS = Path(__file__).parent
+KERNELS = Path(__file__).parents[1]
 
 
 def failures(ops: Ops) -> Iterator[str]:

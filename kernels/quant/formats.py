@@ -1,4 +1,4 @@
-"""Quantised matrices as their files store them, and how to unpack each format in plain torch.
+"""Quantised matrices as their files store them, and how to dequantise each format in plain torch.
 
 native/formats.h decodes the same formats for the tuned backends.
 """

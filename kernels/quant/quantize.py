@@ -2,7 +2,7 @@
 
 FP8 is E4M3, whose exponent copes with outlier channels. int8 has no exponent, so one outlier would round the rest of
 its row to zero. There each run of columns is first rotated by a Hadamard matrix, which spreads the outlier over the
-run. Both sides of a product get the same rotation, so it cancels.
+run. Both sides of a matmul get the same rotation, so it cancels.
 """
 
 import math

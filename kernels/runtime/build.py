@@ -16,7 +16,7 @@ import torch
 from iris_cli.cache import cache_folder
 from iris_cli.errors import IrisError, first_line
 
-NATIVE = Path(__file__).parent
+NATIVE = Path(__file__).parents[1] / "backends" / "native"
 TORCH = Path(torch.__file__).parent
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020b000000000000"  # the oldest torch that Iris supports, 2.11
 

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from iris_cli.kernels.contract import Ops
-from iris_cli.kernels.memory import host_can_pin
+from iris_cli.kernels.runtime.memory import host_can_pin
 from iris_cli.kernels.weights import Layer
 
 AHEAD = 2  # streamed blocks on the device at a time: one computes while the next arrives
 ALIGNMENT = 256
 
 
-class Ferry:
+class Prefetcher:
     """On a GPU the copies have a stream of their own.
 
     torch's allocator reuses freed memory at once, on the stream that allocated it. So a block is let go of only when
@@ -31,7 +31,7 @@ class Ferry:
         self.stream = torch.cuda.Stream(ops.device) if ops.device.type == "cuda" else None
         self.spent: deque[tuple[Layer, Any]] = deque()  # each with a mark after its last use
 
-    def carry(self, turns: Sequence[tuple[Callable[[], Layer], bool]]) -> Iterator[Layer]:
+    def stream_blocks(self, turns: Sequence[tuple[Callable[[], Layer], bool]]) -> Iterator[Layer]:
         """Each turn is how to get a block, and whether it is streamed. A streamed one is emptied after its turn."""
         loads = (load for load, streamed in turns if streamed)
         coming: deque[Callable[[], tuple[Layer, Any]]] = deque()

@@ -9,18 +9,19 @@ from pathlib import Path
 
 from iris_cli.errors import IrisError
 from iris_cli.kernels.contract import Ops, Tensor, Wrap
-from iris_cli.models import layout, noise, schedules, single_file
-from iris_cli.models.checkpoint import Checkpoint, Weights, fingerprint
-from iris_cli.models.config import Config
-from iris_cli.models.lora import Lora
-from iris_cli.models.qwen3 import Qwen3
-from iris_cli.models.sampler import Velocity
-from iris_cli.models.tokenizer import Tokenizer
-from iris_cli.models.vae import Vae
+from iris_cli.models.loading import layout, single_file
+from iris_cli.models.loading.checkpoint import Checkpoint, Weights, fingerprint
+from iris_cli.models.loading.config import Config
+from iris_cli.models.loading.lora import LoraFile
+from iris_cli.models.sampling import noise, schedules
+from iris_cli.models.sampling.samplers import Velocity
+from iris_cli.models.text.qwen3 import Qwen3
+from iris_cli.models.text.tokenizer import Tokenizer
+from iris_cli.models.vae.flux import Vae
 
 
 @dataclass(frozen=True)
-class Scene:
+class Conditioning:
     """All that a transformer is told besides the text and the latent."""
 
     rows: int
@@ -55,15 +56,15 @@ class Model(ABC):
     def __init__(self, sources: layout.Sources) -> None:
         self.sources = sources
         self.parts = {part: Checkpoint(sources, part) for part in layout.STEMS}
-        # By file or folder. An adapter is sampled all over, since it may differ from another in only a few layers.
+        # By file or folder. A LoRA is sampled all over, since it may differ from another in only a few layers.
         digests = [fingerprint(part.tensors) for part in self.parts.values()]
         self.digests = {(part, sources.path(part)): digest for part, digest in zip(self.parts, digests, strict=True)}
         transformer = self.parts["transformer"]
         for path, scale in sources.loras:
-            lora = Lora(path, scale)
-            for module, adapter in lora.adapters(transformer.matrices(), single_file.dialect(sources.family)):
-                transformer.adapters[module].append(adapter)
-            self.digests["lora", path] = fingerprint(lora.tensors, 2 * len(lora.tensors))
+            file = LoraFile(path, scale)
+            for module, lora in file.loras(transformer.matrices(), single_file.key_map(sources.family)):
+                transformer.loras[module].append(lora)
+            self.digests["lora", path] = fingerprint(file.tensors, 2 * len(file.tensors))
             digests += [self.digests["lora", path], repr(scale).encode()]
         if "tokenizer" in sources.replaced:
             digests.append(hashlib.sha256(sources.path("tokenizer").read_bytes()).digest())
@@ -120,12 +121,12 @@ class Model(ABC):
     def encode_text(self, ops: Ops, weights: Weights, ids: Sequence[int]) -> Tensor: ...
 
     @abstractmethod
-    def velocity(self, ops: Ops, weights: Weights, text: Tensor, scene: Scene) -> Velocity:
-        """The transformer for one text and scene, with all that no step changes computed once."""
+    def velocity(self, ops: Ops, weights: Weights, text: Tensor, conditioning: Conditioning) -> Velocity:
+        """The transformer for one text and conditioning, with all that no step changes computed once."""
 
 
 def open_model(sources: layout.Sources | Path) -> Model:
     if isinstance(sources, Path):
         sources = layout.Sources(layout.family(sources), sources)
-    model: Model = import_module(f"iris_cli.models.{sources.family}").load(sources)
+    model: Model = import_module(f"iris_cli.models.families.{sources.family}.model").load(sources)
     return model

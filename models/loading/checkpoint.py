@@ -11,10 +11,10 @@ import torch
 
 from iris_cli.errors import IrisError
 from iris_cli.kernels.contract import Packed, Tensor, Weight
-from iris_cli.kernels.weights import Adapter, Matrix
 from iris_cli.kernels.weights import Layer as Layer
-from iris_cli.models import layout, single_file, storage
-from iris_cli.models.config import AGAIN, Config
+from iris_cli.kernels.weights import Lora, Matrix
+from iris_cli.models.loading import layout, single_file, storage
+from iris_cli.models.loading.config import AGAIN, Config
 
 # Our name for a weight, and the checkpoint's modules that stack into it, each with its shape.
 Table = Mapping[str, Mapping[str, tuple[int, ...]]]
@@ -44,7 +44,7 @@ class Checkpoint:
         self.path = path = sources.path(part)
         self.tensors: dict[str, Matrix] = {}
         self.origins: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
-        self.adapters: dict[str, list[Adapter]] = defaultdict(list)  # by module
+        self.loras: dict[str, list[Lora]] = defaultdict(list)  # by module
         if path.is_dir():
             self.config, self.basis = Config(path / "config.json"), "config.json"
             for file in layout.weight_files(path, part):
@@ -82,17 +82,17 @@ class Checkpoint:
         layer = {}
         for ours, modules in table.items():
             parts: list[Matrix] = []
-            adapters = []
+            loras = []
             for name, shape in modules.items():
                 start = sum(map(len, parts))
-                adapters += [replace(each, start=start + each.start) for each in self.adapters.get(prefix + name, ())]
+                loras += [replace(each, start=start + each.start) for each in self.loras.get(prefix + name, ())]
                 parts.append(self.matrix(f"{prefix}{name}.weight", shape))
             biases = [self.tensor(f"{prefix}{name}.bias", shape[:1]) for name, shape in modules.items() if bias]
-            layer[ours] = Weight(tuple(parts), torch.cat(biases) if bias else None, None, tuple(adapters))
+            layer[ours] = Weight(tuple(parts), torch.cat(biases) if bias else None, None, tuple(loras))
         return layer
 
     def matrices(self) -> dict[str, tuple[int, ...]]:
-        """The shapes of the modules that an adapter can change."""
+        """The shapes of the modules that a LoRA can change."""
         weights = ((name, tensor) for name, tensor in self.tensors.items() if name.endswith(".weight"))
         return {name.removesuffix(".weight"): tuple(tensor.shape) for name, tensor in weights if tensor.ndim == 2}
 

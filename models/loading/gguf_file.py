@@ -10,7 +10,7 @@ import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField, ReaderTensor
 
 from iris_cli.errors import IrisError
-from iris_cli.kernels.formats import FORMATS, Packed
+from iris_cli.kernels.quant.formats import FORMATS, Packed
 from iris_cli.kernels.weights import Matrix
 
 PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64}

@@ -1,19 +1,19 @@
-"""The names that single files and adapters give to a network's modules, against the key tables' diffusers names."""
+"""The names that single files and LoRAs give to a network's modules, against the key tables' diffusers names."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 
-from iris_cli.kernels.formats import Packed
+from iris_cli.kernels.quant.formats import Packed
 from iris_cli.kernels.weights import Matrix
 
 # A module's rows are cut into equal shares. Each goes to one of diffusers' modules, as its share number so-and-so.
-Dialect = Mapping[str, tuple[tuple[str, int], ...]]
+KeyMap = Mapping[str, tuple[tuple[str, int], ...]]
 MAX_BLOCKS = 100
 
 
-def _dialect(*groups: tuple[str, str, Mapping[str, str]]) -> dict[str, tuple[tuple[str, int], ...]]:
+def _key_map(*groups: tuple[str, str, Mapping[str, str]]) -> dict[str, tuple[tuple[str, int], ...]]:
     """From their prefix, diffusers', and the names after them. `#` is any block's number, and `*` is q, k and v."""
     table = {}
     for their_prefix, prefix, names in groups:
@@ -24,7 +24,7 @@ def _dialect(*groups: tuple[str, str, Mapping[str, str]]) -> dict[str, tuple[tup
     return table
 
 
-def klein() -> Dialect:
+def klein() -> KeyMap:
     """BFL's."""
     stem = {
         "img_in": "x_embedder",
@@ -56,7 +56,7 @@ def klein() -> Dialect:
         "norm.key_norm": "attn.norm_k",
         "linear2": "attn.to_out",
     }
-    table = _dialect(
+    table = _key_map(
         ("", "", stem),
         ("double_blocks.#.", "transformer_blocks.#.", double),
         ("single_blocks.#.", "single_transformer_blocks.#.", single),
@@ -65,10 +65,10 @@ def klein() -> Dialect:
     return table | {"final_layer.adaLN_modulation.1": (("norm_out.linear", 1), ("norm_out.linear", 0))}
 
 
-def zimage() -> Dialect:
+def zimage() -> KeyMap:
     """ComfyUI's."""
     attention = {"qkv": "to_*", "out": "to_out.0", "q_norm": "norm_q", "k_norm": "norm_k"}
-    return _dialect(
+    return _key_map(
         ("", "", {"x_embedder": "all_x_embedder.2-1"}),
         ("final_layer.", "all_final_layer.2-1.", {name: name for name in ("linear", "adaLN_modulation.1")}),
         *(
@@ -78,7 +78,7 @@ def zimage() -> Dialect:
     )
 
 
-def qwen3() -> Dialect:
+def qwen3() -> KeyMap:
     """llama.cpp's."""
     block = {
         "attn_norm": "input_layernorm",
@@ -89,10 +89,10 @@ def qwen3() -> Dialect:
         **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
     }
     stem = {"token_embd": "embed_tokens", "output_norm": "norm", "output": "lm_head"}
-    return _dialect(("", "", stem), ("blk.#.", "layers.#.", block))
+    return _key_map(("", "", stem), ("blk.#.", "layers.#.", block))
 
 
-def vae(levels: int) -> Dialect:
+def vae(levels: int) -> KeyMap:
     """Latent Diffusion's, whose decoder numbers its levels from the output."""
     resnet = {name: name for name in ("norm1", "conv1", "norm2", "conv2")} | {"nin_shortcut": "conv_shortcut"}
     attention = {"norm": "group_norm", "q": "to_q", "k": "to_k", "v": "to_v", "proj_out": "to_out.0"}
@@ -107,16 +107,16 @@ def vae(levels: int) -> Dialect:
             ours = f"{half}.{way}_blocks.{level}."
             groups += [(f"{theirs}block.#.", f"{ours}resnets.#.", resnet)]
             groups += [(theirs, ours, {f"{way}sample.conv": f"{way}samplers.0.conv"})]
-    return _dialect(*groups)
+    return _key_map(*groups)
 
 
-def translate(tensors: Mapping[str, Matrix], dialect: Dialect) -> dict[str, tuple[str, Matrix]]:
+def translate(tensors: Mapping[str, Matrix], key_map: KeyMap) -> dict[str, tuple[str, Matrix]]:
     """Each tensor under diffusers' name, with the name that it had. Any other name passes through."""
     shares: dict[str, dict[int, Matrix]] = {}
     origins = {}
     for name, tensor in tensors.items():
         module, _, kind = name.rpartition(".")
-        targets = dialect.get(module, ())
+        targets = key_map.get(module, ())
         if not targets or not tensor.ndim or len(tensor) % len(targets) or not len(tensor):
             shares[name], origins[name] = {0: tensor}, name
             continue

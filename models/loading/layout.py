@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from iris_cli.errors import IrisError, first_line
-from iris_cli.models.config import AGAIN, Config
+from iris_cli.models.loading.config import AGAIN, Config
 
 INDEXES = ("model_index.json", "modular_model_index.json")
 STEMS = {"transformer": "diffusion_pytorch_model", "text_encoder": "model", "vae": "diffusion_pytorch_model"}
@@ -22,7 +22,7 @@ PARTS = (*STEMS, "tokenizer")
 
 @dataclass(frozen=True)
 class Sources:
-    """A folder in the hub's layout, the files or folders that replace some of its parts, and adapters with scales."""
+    """A folder in the hub's layout, the files or folders that replace some of its parts, and LoRAs with scales."""
 
     family: str
     folder: Path | None  # None if every part is replaced

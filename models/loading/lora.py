@@ -1,4 +1,4 @@
-"""Read a LoRA or LoKr file, in any trainer's naming, into adapters for a transformer's modules."""
+"""Read a LoRA or LoKr file, in any trainer's naming, into LoRAs for a transformer's modules."""
 
 import json
 import math
@@ -10,10 +10,10 @@ from typing import Any
 
 from iris_cli.errors import IrisError
 from iris_cli.kernels.contract import Tensor
-from iris_cli.kernels.weights import Adapter
-from iris_cli.models import single_file, storage
-from iris_cli.models.config import Config
-from iris_cli.models.dialects import Dialect
+from iris_cli.kernels.weights import Lora
+from iris_cli.models.loading import single_file, storage
+from iris_cli.models.loading.config import Config
+from iris_cli.models.loading.key_maps import KeyMap
 
 KEY = re.compile(r"(.+)\.(?:(lora_[AB]|lora[._](?:down|up))(?:\.default\w*)?\.weight|(alpha|lokr_w[12](?:_[ab])?))")
 ROLES = {"lora_A": "down", "lora_B": "up"}
@@ -21,12 +21,12 @@ ROLES = {"lora_A": "down", "lora_B": "up"}
 PREFIX = re.compile(r"(base_model|model|diffusion_model|transformer|unet|lora|lycoris)_+")
 
 
-class Lora:
+class LoraFile:
     def __init__(self, path: Path, scale: float) -> None:
         self.path, self.scale = path, scale
         self.tensors, metadata = storage.read(path)
         if single_file.networks(self.tensors) or not self.tensors:
-            raise single_file.misplaced(path, self.tensors, "an adapter")
+            raise single_file.misplaced(path, self.tensors, "a LoRA")
         self.modules: dict[str, dict[str, Tensor]] = {}
         for name, tensor in sorted(self.tensors.items()):
             if not (match := KEY.fullmatch(name)):
@@ -35,9 +35,9 @@ class Lora:
             self.modules.setdefault(match[1], {})[role] = tensor.float()
         self.settings = self._peft_settings(metadata)
 
-    def adapters(self, shapes: Mapping[str, tuple[int, ...]], dialect: Dialect) -> list[tuple[str, Adapter]]:
+    def loras(self, shapes: Mapping[str, tuple[int, ...]], key_map: KeyMap) -> list[tuple[str, Lora]]:
         """For the matrices of these shapes, by diffusers' module names."""
-        known = {_flat(name): targets for name, targets in dialect.items() if targets[0][0] in shapes}
+        known = {_flat(name): targets for name, targets in key_map.items() if targets[0][0] in shapes}
         known |= {_flat(name): ((name, 0),) for name in shapes}
         found = {}
         for module in self.modules:
@@ -50,27 +50,27 @@ class Lora:
 
         # Some files hold one change twice, fused and split. As in diffusers, the one under its own names counts.
         native = {known[name][0][0] for name in found.values() if name == _flat(known[name][0][0])}
-        adapters = []
+        loras = []
         for module, name in found.items():
-            targets, adapter = known[name], self._adapter(module)
+            targets, lora = known[name], self._lora(module)
             if name != _flat(targets[0][0]) and all(target in native for target, _ in targets):
                 continue
             whole = [shapes[target] for target in dict(targets) if target in shapes]
-            if adapter.shape != (shape := (sum(rows for rows, _ in whole), whole[0][1])):
-                raise self._foreign(f"the key {module} is for a {list(adapter.shape)} matrix, not {list(shape)}")
+            if lora.shape != (shape := (sum(rows for rows, _ in whole), whole[0][1])):
+                raise self._foreign(f"the key {module} is for a {list(lora.shape)} matrix, not {list(shape)}")
             share = shape[0] // len(targets)
             for index, (target, position) in enumerate(targets):
                 rows = range(index * share, (index + 1) * share)
-                adapters += [(target, piece) for piece in adapter.moved(rows, position * share)]
-        return adapters
+                loras += [(target, piece) for piece in lora.moved(rows, position * share)]
+        return loras
 
     def _foreign(self, fault: str) -> IrisError:
-        return IrisError(f"{self.path}: {fault}; use an adapter made for this model")
+        return IrisError(f"{self.path}: {fault}; use a LoRA made for this model")
 
-    def _adapter(self, module: str) -> Adapter:
+    def _lora(self, module: str) -> Lora:
         own = dict(self.modules[module])
         alpha, rank = own.pop("alpha", None), None
-        broken = IrisError(f"{self.path}: the tensors of {module} don't make an adapter; download or copy it again")
+        broken = IrisError(f"{self.path}: the tensors of {module} don't make a LoRA; download or copy it again")
         if any(t.ndim != 2 or not t.numel() for t in own.values()) or (alpha is not None and alpha.numel() != 1):
             raise broken
         for whole in ("lokr_w1", "lokr_w2"):
@@ -78,15 +78,15 @@ class Lora:
                 rank = len(own[f"{whole}_b"])
                 own[whole] = own.pop(f"{whole}_a") @ own.pop(f"{whole}_b")
         if own.keys() == {"up", "down"} and own["up"].shape[1] == len(own["down"]):
-            adapter, rank = Adapter(own["up"], own["down"]), len(own["down"])
+            lora, rank = Lora(own["up"], own["down"]), len(own["down"])
         elif own.keys() == {"lokr_w1", "lokr_w2"}:
-            adapter = Adapter(own["lokr_w1"], own["lokr_w2"], range(len(own["lokr_w1"]) * len(own["lokr_w2"])))
+            lora = Lora(own["lokr_w1"], own["lokr_w2"], range(len(own["lokr_w1"]) * len(own["lokr_w2"])))
         else:
             raise broken
         factor = 1.0  # a LoKr of two full factors has no rank, and its alpha means nothing
         if rank is not None:
             factor = self._peft_factor(module, rank) if alpha is None else float(alpha) / rank
-        return replace(adapter, left=adapter.left * (factor * self.scale))
+        return replace(lora, left=lora.left * (factor * self.scale))
 
     def _peft_settings(self, metadata: Mapping[str, Any]) -> Config:
         """diffusers keeps them in the file's header, and peft in a file beside it."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from iris_cli.errors import IrisError
-from iris_cli.kernels.formats import RUN, Packed
+from iris_cli.kernels.quant.formats import RUN, Packed
 from iris_cli.kernels.weights import Matrix
 
 FP8 = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}

@@ -10,8 +10,8 @@ from typing import Any
 
 from iris_cli.errors import IrisError
 from iris_cli.kernels.weights import Matrix
-from iris_cli.models import dialects
-from iris_cli.models.storage import Stored
+from iris_cli.models.loading import key_maps
+from iris_cli.models.loading.storage import Stored
 
 Tensors = Mapping[str, Matrix]
 Values = dict[str, Any]
@@ -50,7 +50,7 @@ def misplaced(path: Path, tensors: Tensors, wanted: str) -> IrisError:
         flag = f"--{kind.replace('_', '-')}" if kind in ("text_encoder", "vae") else "-d"
         return IrisError(f"{path} holds a {TITLES[kind]}, not {wanted}; pass it with {flag}")
     if any(re.search(r"\.lo(ra|kr)[._]", name) for name in tensors):
-        return IrisError(f"{path} holds an adapter, not {wanted}; pass it with --lora")
+        return IrisError(f"{path} holds a LoRA, not {wanted}; pass it with --lora")
     example = f" (it has the tensor {min(tensors)[:100]})" if tensors else ""
     return IrisError(f"{path} doesn't hold {wanted}{example}; use a file made for one of `iris models`")
 
@@ -66,13 +66,13 @@ def extract(path: Path, stored: Stored, kind: str) -> dict[str, tuple[str, Matri
         raise IrisError(f"{path} holds a {str(arch)[:40]} model; use a GGUF of Qwen3")
     if kind == "zimage":
         own.pop("norm_final.weight", None)  # left in some files, and never used
-    renamed = dialects.translate(own, dialect(kind, _count(own, "decoder.up.")))
+    renamed = key_maps.translate(own, key_map(kind, _count(own, "decoder.up.")))
     return {ours: (prefix + theirs, tensor) for ours, (theirs, tensor) in renamed.items()}
 
 
-def dialect(kind: str, levels: int = 0) -> dialects.Dialect:
-    named = {"klein": dialects.klein, "zimage": dialects.zimage, "text_encoder": dialects.qwen3}
-    return dialects.vae(levels) if kind == "vae" else named[kind]() if kind in named else {}
+def key_map(kind: str, levels: int = 0) -> key_maps.KeyMap:
+    named = {"klein": key_maps.klein, "zimage": key_maps.zimage, "text_encoder": key_maps.qwen3}
+    return key_maps.vae(levels) if kind == "vae" else named[kind]() if kind in named else {}
 
 
 def config(path: Path, kind: str, tensors: Tensors, metadata: Values, known: Values) -> Values:

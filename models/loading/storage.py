@@ -7,7 +7,7 @@ from safetensors import SafetensorError, safe_open
 
 from iris_cli.errors import IrisError, first_line
 from iris_cli.kernels.weights import Matrix
-from iris_cli.models import layout, scaled
+from iris_cli.models.loading import layout, scaled
 
 
 class Stored(NamedTuple):
@@ -18,7 +18,7 @@ class Stored(NamedTuple):
 def read(path: Path) -> Stored:
     try:
         if layout.container(path) == "gguf":
-            from iris_cli.models import gguf_file  # its library takes a while to import
+            from iris_cli.models.loading import gguf_file
 
             return Stored(*gguf_file.read(path))
         with safe_open(path, framework="pt") as file:

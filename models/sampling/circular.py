@@ -8,21 +8,21 @@ opposite edge, and discards what it predicts for them. docs/demo.md has the meas
 from dataclasses import replace
 
 from iris_cli.kernels.contract import F32, Ops, Tensor, Wrap
-from iris_cli.models.checkpoint import Weights
-from iris_cli.models.family import Model, Scene
-from iris_cli.models.sampler import Velocity
+from iris_cli.models.families.model import Conditioning, Model
+from iris_cli.models.loading.checkpoint import Weights
+from iris_cli.models.sampling.samplers import Velocity
 
 PERIODIC_FROM = 32  # tokens
 MARGIN = 2
 
 
-def velocity(model: Model, ops: Ops, weights: Weights, text: Tensor, scene: Scene) -> Velocity:
-    rows, cols = scene.rows, scene.cols
+def velocity(model: Model, ops: Ops, weights: Weights, text: Tensor, conditioning: Conditioning) -> Velocity:
+    rows, cols = conditioning.rows, conditioning.cols
     top, left = (
-        MARGIN * (wraps and side < PERIODIC_FROM) for wraps, side in zip(scene.wrap, (rows, cols), strict=True)
+        MARGIN * (wraps and side < PERIODIC_FROM) for wraps, side in zip(conditioning.wrap, (rows, cols), strict=True)
     )
-    wrap = Wrap(scene.wrap.y and not top, scene.wrap.x and not left)
-    wider = replace(scene, rows=rows + 2 * top, cols=cols + 2 * left, wrap=wrap, margin=(top, left))
+    wrap = Wrap(conditioning.wrap.y and not top, conditioning.wrap.x and not left)
+    wider = replace(conditioning, rows=rows + 2 * top, cols=cols + 2 * left, wrap=wrap, margin=(top, left))
     predict = model.velocity(ops, weights, text, wider)
     if not top and not left:
         return predict

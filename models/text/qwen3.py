@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from iris_cli.kernels.contract import F32, Ops, Tensor, Update, columns
-from iris_cli.models.checkpoint import Checkpoint, Table, Weights
+from iris_cli.models.loading.checkpoint import Checkpoint, Table, Weights
 from iris_cli.models.positions import axis_table
 
 

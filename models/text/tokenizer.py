@@ -6,7 +6,7 @@ from pathlib import Path
 import tokenizers
 
 from iris_cli.errors import IrisError, first_line
-from iris_cli.models.config import AGAIN, Config
+from iris_cli.models.loading.config import AGAIN, Config
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Generator
 import torch
 
 from iris_cli.kernels.contract import F32, Ops, Tensor, Weight, Wrap, columns
-from iris_cli.models.checkpoint import Checkpoint, Layer, Table, Weights
+from iris_cli.models.loading.checkpoint import Checkpoint, Layer, Table, Weights
 
 EPS = 1e-6
 # A stage yields each tensor that it is about to normalise, and is sent that tensor's statistics over the whole

@@ -8,8 +8,8 @@ picture's statistics and nothing is blended. Attention sees the whole picture, a
 from dataclasses import dataclass
 
 from iris_cli.kernels.contract import Ops, Tensor, Wrap
-from iris_cli.models.checkpoint import Layer, Weights
-from iris_cli.models.vae import Vae, run_stage, stage
+from iris_cli.models.loading.checkpoint import Layer, Weights
+from iris_cli.models.vae.flux import Vae, run_stage, stage
 
 MARGIN = 2  # rows of a stage's input that reach one row of its output, on each side
 RESIDENT_TILES = 12  # how many tiles' worth of strips stay on the device; the rest wait in host memory

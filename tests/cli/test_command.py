@@ -19,7 +19,7 @@ from PIL import Image
 
 import iris_cli
 from iris_cli import Block, Notice, Phase, Preview, Request, Step, files
-from iris_cli.display import Display
+from iris_cli.cli.display import Display
 
 
 def listing(folder="."):

@@ -17,8 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from iris_cli import IrisError, Request
-from iris_cli.image_formats import read_record
-from iris_cli.shell.language import COMMANDS, Command, Draw, parse
+from iris_cli.cli.shell.language import COMMANDS, Command, Draw, parse
+from iris_cli.images.formats import read_record
 
 
 @pytest.mark.parametrize(

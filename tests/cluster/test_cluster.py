@@ -15,15 +15,15 @@ from unittest.mock import patch
 import foreign
 import psutil
 import pytest
+from checkpoints import factors, kohya_names
 from helpers import IRIS, environment, photo, spawn
 from hypothesis import given
 from hypothesis import strategies as st
-from test_lora import factors, kohya_names
 
 from iris_cli import IrisError, Request, __version__, extras
 from iris_cli.cluster.starting import private, read_address, secluded
-from iris_cli.image_formats import read_record
-from iris_cli.maker import Job, looking_ahead
+from iris_cli.images.formats import read_record
+from iris_cli.jobs.executor import Job, looking_ahead
 
 EXACT = ("--backend", "cpu", "--dtype", "f32", "-s", 1)
 
@@ -133,10 +133,12 @@ def test_a_death_midway_loses_and_repeats_nothing(iris, monkeypatch, victim):
 
         from iris_cli.cluster.driver import Cluster
 
-        def kill_after_a_few_images(self, hand, widen=Cluster._widen, calls=count(1)):  # noqa: B008
-            widen(self, hand)
+        def kill_after_a_few_images(self, worker, widen=Cluster._widen, calls=count(1)):  # noqa: B008
+            widen(self, worker)
             if next(calls) == 5:
-                where = hand.actor.__ray_call__.remote(lambda _: (os.getpid(), ray.get_runtime_context().get_node_id()))
+                where = worker.actor.__ray_call__.remote(
+                    lambda _: (os.getpid(), ray.get_runtime_context().get_node_id())
+                )
                 process, machine = ray.get(where)
                 os.kill(process, signal.SIGKILL)
                 if victim == "machine":
@@ -163,10 +165,10 @@ def test_workers_that_fail(exact):
         def ready(self):
             return self.about
 
-        def draw(self, parcel, name):
-            if parcel["prompt"] == "fatal":
+        def draw(self, wire_request, name):
+            if wire_request["prompt"] == "fatal":
                 os._exit(1)
-            return {}, {}, [], b"%d" % (1 / parcel["seed"]), []
+            return {}, {}, [], b"%d" % (1 / wire_request["seed"]), []
 
     def outcomes(cluster, *requests):
         for request in requests:
@@ -177,10 +179,12 @@ def test_workers_that_fail(exact):
                 yield str(error)
 
     with private():
-        from iris_cli.cluster.driver import Cluster, hire
+        from iris_cli.cluster.driver import Cluster, start_actor
 
         def cluster(*workers):
-            return Cluster([partial(hire, Frail, {"num_cpus": 0}, *each) for each in workers], len(workers), print)
+            return Cluster(
+                [partial(start_actor, Frail, {"num_cpus": 0}, *each) for each in workers], len(workers), print
+            )
 
         fatal, sound, faulty = Request("fatal"), Request("a", seed=1), Request("a", seed=0)
         results = outcomes(cluster(()), fatal, sound, faulty, fatal, fatal)

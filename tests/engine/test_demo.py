@@ -9,9 +9,9 @@ from helpers import needs_gpu, needs_vnni, photo, pixels
 from measure import dominant_colour, psnr, seam
 
 from iris_cli import Pipeline, Request
-from iris_cli.catalog import DEMO
+from iris_cli.hub.catalog import DEMO
 from iris_cli.kernels.contract import Wrap
-from iris_cli.models import circular
+from iris_cli.models.sampling import circular
 
 
 @pytest.fixture(scope="module")

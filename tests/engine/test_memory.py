@@ -5,41 +5,28 @@ import itertools
 import foreign
 import pytest
 import torch
-from helpers import BACKENDS, needs_gpu, needs_vnni, photo
+from checkpoints import factors, kohya_names, mixed_types
+from helpers import BACKENDS, limits, needs_gpu, needs_vnni, notices, photo
 from measure import psnr
-from test_lora import factors, kohya_names
-from test_single_files import mixed_types
 
-from iris_cli import IrisError, Notice, Phase, Pipeline, Request, Step
-from iris_cli.budget import GIB
-from iris_cli.drawing import Drawing
-from iris_cli.models import tiling
-from iris_cli.placement import USABLE
+from iris_cli import IrisError, Phase, Pipeline, Request, Step
+from iris_cli.engine.generation import Generation
+from iris_cli.engine.memory_plan import GIB
+from iris_cli.models.vae import tiling
 
 CAT = Request("a cat", width=64, height=64, steps=3, seed=1)
 
 
 @pytest.fixture
 def latents(monkeypatch):
-    seen, decode = [], Drawing.decode
-    monkeypatch.setattr(Drawing, "decode", lambda self, x: seen.append(x.cpu().clone()) or decode(self, x))
+    seen, decode = [], Generation.decode
+    monkeypatch.setattr(Generation, "decode", lambda self, x: seen.append(x.cpu().clone()) or decode(self, x))
     return seen
 
 
 def opened(folder, backend="cpu", dtype="f32", **options):
     """On a CPU only weights that are read up front take memory."""
     return Pipeline(folder, backend=backend, dtype=dtype, mmap=False, **options)
-
-
-def limits(pipeline):
-    """From the least that its last image can do with, to almost all that it could use."""
-    plan = pipeline._placement.plan
-    most = plan.budget - plan.spare
-    return [(plan.least + share * (most - plan.least)) / USABLE / GIB for share in (0.001, 0.4, 0.95)]
-
-
-def notices(events, topic):
-    return [event.text for event in events if isinstance(event, Notice) and event.topic == topic]
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
@@ -65,7 +52,7 @@ def test_no_plan_changes_the_latent(made, latents, backend, family):
 
 @pytest.mark.parametrize("quantize", [False, True])
 @pytest.mark.parametrize("backend", [pytest.param("cpu", marks=needs_vnni), BACKENDS[2]])
-def test_streaming_packed_weights_with_adapters(small, latents, backend, quantize):
+def test_streaming_packed_weights_with_loras(small, latents, backend, quantize):
     tensors = foreign.read(small, "transformer")
     foreign.write_gguf(tensors, "t.gguf", mixed_types)
     options = {"transformer": "t.gguf", "lora": [foreign.write(kohya_names(factors(tensors)), "a")]}

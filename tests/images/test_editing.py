@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from measure import psnr
 from PIL import Image, ImageCms
 
-from iris_cli import IrisError, Request, framing
-from iris_cli.drawing import Drawing
-from iris_cli.pictures import read_mask, read_picture
+from iris_cli import IrisError, Request
+from iris_cli.engine.generation import Generation
+from iris_cli.images import canvas
+from iris_cli.images.pictures import read_mask, read_picture
 
 
 def saved(image, name, **options):
@@ -95,7 +96,7 @@ def test_what_is_not_a_whole_picture_is_refused(iris):
 
 def framed(**settings):
     notes = []
-    return framing.frame(Request(**settings), framing.Limits(1024, 16, 1024 * 1024), notes.append), " ".join(notes)
+    return canvas.frame(Request(**settings), canvas.Limits(1024, 16, 1024 * 1024), notes.append), " ".join(notes)
 
 
 @pytest.mark.parametrize(
@@ -165,9 +166,9 @@ def test_a_mask_leaves_the_rest_unchanged(iris, flags):
 
 
 def test_the_latent_outside_a_mask_ends_as_the_pictures_own(exact, monkeypatch):
-    latents, decode = [], Drawing.decode
+    latents, decode = [], Generation.decode
     monkeypatch.setattr(
-        Drawing, "decode", lambda *a: latents.append(exact._ops.unpatchify(a[1].view(4, 4, -1))) or decode(*a)
+        Generation, "decode", lambda *a: latents.append(exact._ops.unpatchify(a[1].view(4, 4, -1))) or decode(*a)
     )
     mask = Image.new("L", (64, 64))
     mask.paste(255, (9, 24, 10, 33))

@@ -9,13 +9,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import IRIS, ROOT, environment, photo, pixels
+from checkpoints import KEY, TRANSFORMER, rewrite
+from helpers import IRIS, JSON, ROOT, environment, photo, pixels
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
-from test_checkpoints import JSON, KEY, TRANSFORMER, rewrite
 
-from iris_cli import IrisError, Request, hub, image_formats, metadata, replay
+from iris_cli import IrisError, Request
+from iris_cli.hub import repos
+from iris_cli.images import formats, metadata, replay
 
 PROMPT = 'un "café" 猫\nSteps: 9, it\'s $HOME \\ \x1b[0m'
 ORIGIN = metadata.Origin("klein-4b", "0123456789abcdef", "cpu", "cpu", "f32", None)
@@ -81,7 +83,7 @@ def test_it_asks_for_what_it_cannot_find(iris, spare):
 
 
 def test_metadata_is_untrusted(iris, monkeypatch):
-    monkeypatch.setattr(hub, "download", lambda *_: pytest.fail("a download began"))
+    monkeypatch.setattr(repos, "download", lambda *_: pytest.fail("a download began"))
     photo(64, 64).save("secret.png")
     entry = {"name": str(Path("secret.png").absolute()), "sha256": metadata.digest(Path("secret.png"))}
     good = record()
@@ -117,8 +119,8 @@ def test_any_damaged_field_parses_whole_or_is_refused(data, value):
 @given(st.text(), st.text(), st.sampled_from(["png", "jpg", "webp"]))
 def test_any_prompt_survives_each_format(tmp_path_factory, prompt, negative, suffix):
     path, content = tmp_path_factory.getbasetemp() / f"any.{suffix}", record(prompt=prompt, negative_prompt=negative)
-    path.write_bytes(image_formats.encode(photo(8, 8), content, path))
-    assert image_formats.read_record(path) == content
+    path.write_bytes(formats.encode(photo(8, 8), content, path))
+    assert formats.read_record(path) == content
     assert len(metadata.parameters(content).splitlines()) == 2 + bool(negative)
 
 
@@ -126,7 +128,7 @@ def test_the_text_that_other_tools_read():
     content = record(prompt="猫\nSteps: 9", negative_prompt="a dog", seed=42, guidance=4.0)
     want = "猫 Steps: 9\nNegative prompt: a dog\nSteps: 1, Sampler: Euler, CFG scale: 4, Seed: 42, Size: 64x64"
     for suffix in ("png", "jpg", "webp"):
-        image = Image.open(io.BytesIO(image_formats.encode(photo(8, 8), content, Path(f"x.{suffix}"))))
+        image = Image.open(io.BytesIO(formats.encode(photo(8, 8), content, Path(f"x.{suffix}"))))
         if suffix == "png":
             assert image.info["parameters"].startswith(want)
             assert image.info["iris:seed"] == "42"
@@ -141,8 +143,8 @@ def test_a_prompt_too_long_for_jpeg_is_refused_first(iris):
 def test_a_replay_names_another_version(iris):
     assert iris("-p", "a cat", "-s", 1, "-o", "new.png").status == 0
     assert "differ" not in iris("--from", "new.png").err
-    made = image_formats.read_record(Path("new.png")) | {"iris": "0.1.0\x1b[2J"}
-    Path("old.png").write_bytes(image_formats.encode(photo(64, 64), made, Path("old.png")))
+    made = formats.read_record(Path("new.png")) | {"iris": "0.1.0\x1b[2J"}
+    Path("old.png").write_bytes(formats.encode(photo(64, 64), made, Path("old.png")))
     done = iris("--from", "old.png", "-o", "again.png")
     assert "old.png was made by Iris 0.1.0" in done.err and "\x1b" not in done.err
     assert Path("again.png").read_bytes() == Path("new.png").read_bytes()
@@ -150,7 +152,7 @@ def test_a_replay_names_another_version(iris):
 
 @pytest.mark.parametrize("suffix", ["png", "jpg", "webp"])
 def test_format_1_files_stay_readable(suffix):
-    settings = image_formats.read_record(ROOT / "tests/stored" / f"format1.{suffix}")["settings"]
+    settings = formats.read_record(ROOT / "tests/stored" / f"format1.{suffix}")["settings"]
     assert [settings[name] for name in ("prompt", "seed", "strength", "circular_x")] == ["a café 猫", 42, 0.5, True]
     assert settings["init"]["name"] == "in.png"
 

@@ -13,11 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from iris_cli import IrisError
-from iris_cli.batch import cells
-from iris_cli.batch.jobs import Batch
-from iris_cli.batch.reader import BatchFile
-from iris_cli.destination import Destination
-from iris_cli.image_formats import read_record
+from iris_cli.images.formats import read_record
+from iris_cli.jobs.batch import cells
+from iris_cli.jobs.batch.reader import BatchFile
+from iris_cli.jobs.batch.rows import Batch
+from iris_cli.jobs.destination import Destination
 
 
 def rows(name, content):
@@ -224,7 +224,7 @@ def test_the_pipeline_hears_of_the_images_still_to_make(iris, exact, monkeypatch
     for path in iris(*flags).out.split():
         if not path.endswith("b.png"):
             Path(path).unlink()
-    monkeypatch.setattr("iris_cli.maker.ANTICIPATED", 2)
+    monkeypatch.setattr("iris_cli.jobs.executor.ANTICIPATED", 2)
     monkeypatch.setattr(type(exact), "anticipate", lambda _, coming: heard.append("".join(r.prompt for r in coming)))
     assert iris(*flags, "--resume").status == 0
     assert heard == ["cd", "de", "e", ""]

@@ -12,9 +12,9 @@ from helpers import environment, spawn
 from toolchains import require
 
 from iris_cli import IrisError
-from iris_cli.kernels.cpu import backend as cpu
-from iris_cli.kernels.cuda import backend as cuda
-from iris_cli.kernels.native import build
+from iris_cli.kernels.backends.cpu import backend as cpu
+from iris_cli.kernels.backends.cuda import backend as cuda
+from iris_cli.kernels.runtime import build
 
 LOAD = "from iris_cli.kernels.backends import open_backend; print(open_backend('cpu', None, 'f32', print).name)"
 
@@ -62,9 +62,9 @@ def test_the_key_covers_sources_torch_and_target(monkeypatch, tmp_path):
     keys = [cuda.extension(90).key, cuda.extension(75).key]
     monkeypatch.setattr(torch, "__version__", "9.9")
     keys.append(cuda.extension(90).key)
-    shutil.copytree(build.NATIVE.parent, tmp_path / "kernels")
-    (tmp_path / "kernels/cuda/common.cuh").write_text("")
-    monkeypatch.setattr(build, "NATIVE", tmp_path / "kernels/native")
+    shutil.copytree(build.NATIVE.parent, tmp_path / "backends")
+    (tmp_path / "backends/cuda/common.cuh").write_text("")
+    monkeypatch.setattr(build, "NATIVE", tmp_path / "backends/native")
     assert len({*keys, cuda.extension(90).key}) == 4
 
 

@@ -12,16 +12,17 @@ from helpers import ROOT, environment, needs_gpu
 from toolchains import require
 
 from iris_cli import IrisError
-from iris_cli.kernels import backends, selftest
-from iris_cli.kernels.cases import CASES
-from iris_cli.kernels.cuda import backend as cuda
-from iris_cli.kernels.hip import backend as hip
-from iris_cli.kernels.native import build
+from iris_cli.kernels import backends
+from iris_cli.kernels.backends.cuda import backend as cuda
+from iris_cli.kernels.backends.hip import backend as hip
+from iris_cli.kernels.checks import selftest
+from iris_cli.kernels.checks.cases import CASES
+from iris_cli.kernels.runtime import build
 
-STANDINS, CPU = ROOT / "tests/standins", torch.device("cpu")
+STANDINS, CPU = ROOT / "tests/support/standins", torch.device("cpu")
 REGISTER = """
 import sys, torch
-from iris_cli.kernels.hip.backend import build, extension
+from iris_cli.kernels.backends.hip.backend import build, extension
 build.load(extension(sys.argv[1]), print).swiglu(torch.zeros(1, 8), torch.zeros(1, 8), None, 0)
 """
 

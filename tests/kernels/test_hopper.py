@@ -1,10 +1,10 @@
-"""Hopper's own product and attention, at the shapes where their tiles, pairs of blocks and waves end."""
+"""Hopper's own matmul and attention, at the shapes where their tiles, pairs of blocks and waves end."""
 
 import pytest
 import torch
 
-from iris_cli.kernels import cases
 from iris_cli.kernels.backends import open_backend
+from iris_cli.kernels.checks import cases
 from iris_cli.kernels.contract import Ops, Weight
 
 pytestmark = pytest.mark.skipif(
@@ -24,12 +24,12 @@ def random(*shape):
 
 @pytest.mark.parametrize("rows", [1024, 1025, 1152, 2304, 2305, 2560, 4128, 4737])
 @pytest.mark.parametrize(("inner", "cols"), [(8, 256), (1096, 2816)])
-def test_gated_product(ops, monkeypatch, rows, inner, cols):
+def test_gated_matmul(ops, monkeypatch, rows, inner, cols):
     monkeypatch.delattr(Ops, "gated_linear")
     assert cases.case(cases.gated_linear, rows, inner, (2 * cols,), leading=8).failure(ops) is None
 
 
-def test_the_gated_product_rounds_like_its_two_halves(ops):
+def test_the_gated_matmul_rounds_like_its_two_halves(ops):
     x, weight = random(4128, 3840), Weight((random(20480, 3840) / 32,))
     apart = Ops.gated_linear(ops, x, weight, ops.empty(4128, 10240))
     for _ in range(20):

@@ -16,13 +16,15 @@ from measure import psnr
 from toolchains import require
 
 from iris_cli import IrisError, Pipeline, Request
-from iris_cli.kernels import backends, bounded, selftest
-from iris_cli.kernels.cases import CASES
-from iris_cli.kernels.hip.backend import hipcc
-from iris_cli.kernels.metal import library
-from iris_cli.kernels.metal.backend import MetalOps
+from iris_cli.kernels import backends
+from iris_cli.kernels.backends import bounded
+from iris_cli.kernels.backends.hip.backend import hipcc
+from iris_cli.kernels.backends.metal import library
+from iris_cli.kernels.backends.metal.backend import MetalOps
+from iris_cli.kernels.checks import selftest
+from iris_cli.kernels.checks.cases import CASES
 
-STANDINS, CPU = ROOT / "tests/standins", torch.device("cpu")
+STANDINS, CPU = ROOT / "tests/support/standins", torch.device("cpu")
 
 
 class Compiler:
@@ -121,15 +123,15 @@ def clang_errors(source):
     ids=lambda path: path.name,
 )
 def test_address_spaces(path):
-    source = library.source(path.stem, (torch.float16, torch.float32), 0 if path.stem == "unpack" else None)
+    source = library.source(path.stem, (torch.float16, torch.float32), 0 if path.stem == "dequantize" else None)
     assert source.isascii()  # torch hands it to Metal as ASCII
     assert clang_errors(source) == ""
 
 
 def test_a_missing_address_space_is_caught():
-    rows, unpack = library.source("rows", (torch.float16,)), library.source("unpack", (torch.float16,), 0)
+    rows, dequantize = library.source("rows", (torch.float16,)), library.source("dequantize", (torch.float16,), 0)
     assert "'__private float *" in clang_errors(rows.replace("device float* own", "float* own"))
-    assert "address space" in clang_errors(unpack.replace("static constant constexpr", "static constexpr"))
+    assert "address space" in clang_errors(dequantize.replace("static constant constexpr", "static constexpr"))
 
 
 @pytest.mark.slow

@@ -2,11 +2,11 @@ import pytest
 import torch
 from helpers import BACKENDS, needs_gpu, needs_vnni, relative_error
 
-from iris_cli.kernels import quantize
 from iris_cli.kernels.backends import DTYPES, open_backend
-from iris_cli.kernels.cases import CASES, FULL_SIZE, QUANTIZED
+from iris_cli.kernels.backends.reference import TorchOps
+from iris_cli.kernels.checks.cases import CASES, FULL_SIZE, QUANTIZED
 from iris_cli.kernels.contract import Weight
-from iris_cli.kernels.reference import TorchOps
+from iris_cli.kernels.quant import quantize
 
 
 @pytest.fixture(scope="module", params=DTYPES)
@@ -49,7 +49,7 @@ def test_quantized_cases(backend, precision, kind):
 
 
 @needs_vnni
-def test_the_cpu_backend_where_products_go_to_onednn(monkeypatch):
+def test_the_cpu_backend_where_matmuls_go_to_onednn(monkeypatch):
     ops = open_backend("cpu", None, "bf16", print, "int8")
     monkeypatch.setattr(ops, "own", False)
     assert {case.name: failure for case in CASES + QUANTIZED if (failure := case.failure(ops))} == {}

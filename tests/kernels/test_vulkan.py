@@ -9,22 +9,21 @@ from dataclasses import replace
 import foreign
 import numpy as np
 import pytest
-import test_memory
 import torch
-from helpers import photo, spawn
+from checkpoints import factors, kohya_names, mixed_types
+from helpers import limits, notices, photo, spawn
 from measure import psnr
 from PIL import Image
-from test_lora import factors, kohya_names
-from test_single_files import mixed_types
 from toolchains import require
 
 from iris_cli import IrisError, Pipeline, Request
-from iris_cli.kernels import backends, selftest
-from iris_cli.kernels.cases import CASES, case, conv, random_packed
+from iris_cli.kernels import backends
+from iris_cli.kernels.backends.vulkan import adapters, device, matmuls
+from iris_cli.kernels.backends.vulkan.backend import VulkanOps
+from iris_cli.kernels.checks import selftest
+from iris_cli.kernels.checks.cases import CASES, case, conv, random_packed
 from iris_cli.kernels.contract import F32, Packed, Weight, Wrap
-from iris_cli.kernels.vulkan import adapters, device, products
-from iris_cli.kernels.vulkan.backend import VulkanOps
-from iris_cli.kernels.weights import Adapter
+from iris_cli.kernels.weights import Lora
 
 FIRST = torch.device("vulkan", 0)
 
@@ -42,14 +41,14 @@ def ops(adapter):
 @pytest.fixture
 def unchecked(ops, monkeypatch, tmp_path):
     """Backends that are opened share the shaders compiled so far, and their check is one case."""
-    monkeypatch.setattr("iris_cli.kernels.vulkan.backend.Device", lambda *_: ops.gpu)
+    monkeypatch.setattr("iris_cli.kernels.backends.vulkan.backend.Device", lambda *_: ops.gpu)
     monkeypatch.setattr(selftest, "CASES", [each for each in CASES if each.name == "cast 300 13"])
     monkeypatch.setattr(selftest, "cache_folder", lambda: tmp_path)
 
 
-def limited(adapter, **limits):
+def limited(adapter, **bounds):
     """wgpu itself then refuses any buffer, binding or dispatch beyond them."""
-    return VulkanOps(FIRST, F32, None, print, replace(device.Limits.of(adapter), **limits))
+    return VulkanOps(FIRST, F32, None, print, replace(device.Limits.of(adapter), **bounds))
 
 
 @pytest.mark.parametrize("each", CASES, ids=lambda each: each.name)
@@ -60,8 +59,8 @@ def test_case(ops, each):
 @pytest.mark.slow
 @pytest.mark.parametrize("limits", [{"binding": 500 << 10, "work": 10**7}, {"groups": 8}])
 def test_the_cases_within_small_limits(adapter, limits, monkeypatch):
-    monkeypatch.setattr(products, "UNPACKED", 20_000)
-    ops = limited(adapter, **limits)
+    monkeypatch.setattr(matmuls, "DEQUANTIZED", 20_000)
+    ops = limited(adapter, **bounds)
     strips = [case(conv, (40, 42, 128), 8, down=down, wrap=Wrap(y, y)) for down in (False, True) for y in (False, True)]
     assert {each.name: failure for each in CASES + strips if (failure := each.failure(ops))} == {}
 
@@ -82,7 +81,7 @@ def test_a_weight_larger_than_a_buffer_is_divided_and_a_picture_refused(adapter)
 def test_weights_keep_their_size_and_memory_is_counted(ops):
     random = torch.Generator().manual_seed(0)
     parts = (torch.ones(7, 256).bfloat16(), *(random_packed(random, name, 9, 256) for name in ("Q8_0", "Q6_K")))
-    weight = Weight(parts, torch.ones(25), adapters=(Adapter(torch.ones(25, 3), torch.ones(3, 256)),))
+    weight = Weight(parts, torch.ones(25), loras=(Lora(torch.ones(25, 3), torch.ones(3, 256)),))
     gc.collect()
     before = ops.free_memory()
     placed, x = ops.place(weight), ops.empty(64, 64)[3:, 5:]
@@ -97,7 +96,7 @@ def test_scales_too_small_for_a_normal_f16(ops):
     scales = torch.tensor([[6e-8], [-3e-5]], dtype=torch.float16).view(torch.uint8)
     packed = Packed("Q8_0", torch.cat([scales, torch.arange(100, 164, dtype=torch.uint8).view(2, 32)], 1))
     weight = ops.place(Weight((packed,)))
-    assert torch.equal(ops.download(ops.unpack(weight.parts[0], ops.empty(2, 32))), packed.float())
+    assert torch.equal(ops.download(ops.dequantize(weight.parts[0], ops.empty(2, 32))), packed.float())
     assert torch.equal(ops.download(ops.linear(ops.upload(torch.eye(32)), weight)), packed.float().T)
 
 
@@ -150,16 +149,16 @@ def test_the_other_families(unchecked, made, family):
 
 
 @pytest.mark.slow
-def test_streamed_gguf_blocks_with_an_adapter(unchecked, small):
+def test_streamed_gguf_blocks_with_a_lora(unchecked, small):
     tensors, request = foreign.read(small, "transformer"), Request("a cat", width=64, height=64, steps=2, seed=1)
     foreign.write_gguf(tensors, "t.gguf", mixed_types)
     options = {"transformer": "t.gguf", "lora": [foreign.write(kohya_names(factors(tensors)), "a")], "dtype": "f32"}
     roomy, events = Pipeline(small, backend="vulkan", **options), []
     want = roomy.generate(request).image
     assert psnr(want, Pipeline(small, backend="torch", **options).generate(request).image) > 60
-    tight = Pipeline(small, backend="vulkan", max_memory=test_memory.limits(roomy)[0], **options)
+    tight = Pipeline(small, backend="vulkan", max_memory=limits(roomy)[0], **options)
     assert tight.generate(request, events.append).image == want
-    assert "transformer's" in test_memory.notices(events, "plan")[0]
+    assert "transformer's" in notices(events, "plan")[0]
 
 
 def test_running_out_is_a_memory_error(ops, monkeypatch):
@@ -179,9 +178,9 @@ def test_running_out_is_a_memory_error(ops, monkeypatch):
 def test_auto_takes_only_a_real_gpu(unchecked, gpu, dtype, chosen, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
     monkeypatch.setattr(adapters, "KINDS", ("CPU", *adapters.KINDS) if gpu else ())
-    notices = []
-    assert backends.open_backend("auto", None, dtype, notices.append).name == chosen
-    assert any("using the CPU" in each and "--dtype f32" in each for each in notices) == (dtype == "bf16")
+    told = []
+    assert backends.open_backend("auto", None, dtype, told.append).name == chosen
+    assert any("using the CPU" in each and "--dtype f32" in each for each in told) == (dtype == "bf16")
     assert backends.open_backend("auto", "cpu", dtype, print).name == "cpu"
 
 

@@ -25,17 +25,18 @@ import openai
 import psutil
 import pytest
 from benchmark_warm import server, soak
+from checkpoints import factors, kohya_names
 from helpers import IRIS, environment, photo, pixels, spawn
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from starlette.exceptions import HTTPException
-from test_lora import factors, kohya_names
 
-from iris_cli import IrisError, Request, Result, extras, parcel
-from iris_cli.image_formats import encode, read_record
-from iris_cli.loading import Setup
-from iris_cli.server import client, gate, routes, serving
+from iris_cli import IrisError, Request, Result, extras
+from iris_cli.engine.loading import ModelSettings
+from iris_cli.images.formats import encode, read_record
+from iris_cli.jobs import wire
+from iris_cli.server import client, middleware, routes, serving
 from iris_cli.server import openai as fields
 from iris_cli.server.protocol import MAX_BODY
 
@@ -49,8 +50,8 @@ class Served:
     def __init__(self, setup, key):
         self.listener = serving.listen("127.0.0.1", 0, key)
         self.port, self.server = self.listener.getsockname()[1], serving.open_server(setup, key)
-        self.url, self.gate = f"http://127.0.0.1:{self.port}", self.server.config.app
-        self.gate.log = lambda line: None
+        self.url, self.middleware = f"http://127.0.0.1:{self.port}", self.server.config.app
+        self.middleware.log = lambda line: None
         self.thread = threading.Thread(target=self.server.run, args=[[self.listener]])
         self.thread.start()
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
@@ -74,14 +75,14 @@ class Served:
 
     def settle(self, held=0):
         deadline = time.monotonic() + 120
-        while self.gate.held != held and time.monotonic() < deadline:
+        while self.middleware.held != held and time.monotonic() < deadline:
             time.sleep(0.01)
-        assert self.gate.held == held
+        assert self.middleware.held == held
 
 
 @pytest.fixture(scope="module")
 def served(small, exact):
-    with closing(Served(Setup(str(small), backend="cpu", dtype="f32"), "")) as running:
+    with closing(Served(ModelSettings(str(small), backend="cpu", dtype="f32"), "")) as running:
         yield running
 
 
@@ -161,7 +162,7 @@ def test_openai_edits(served, exact):
         ("/v1/images/edits", {"prompt": "a", "image": "x.png"}, 400, "multipart"),
         ("/iris/generate", {"init": "x.png"}, 400, "can't name a file"),
         ("/iris/generate", {"inputs": [{"name": "x.png"}]}, 400, "can't name a file"),
-        ("/iris/generate", {"init": parcel.wrap("x.png", b"")}, 422, "x.png is not a picture"),
+        ("/iris/generate", {"init": wire.wrap("x.png", b"")}, 422, "x.png is not a picture"),
         ("/iris/generate", {"model": "klein-9b"}, 400, "isn't a setting"),
         ("/iris/generate", {"negative_prompt": "a dog"}, 400, "--guidance"),
         ("/iris/generate", {"prompt": "\ud800"}, 400, "Unicode"),
@@ -180,7 +181,7 @@ def test_bad_requests_get_a_reason(served, route, body, status, words):
 
 def test_a_body_past_the_limit_is_refused(served, monkeypatch, iris):
     assert served.ask("/iris/generate", b"", **{"Content-Length": MAX_BODY + 1})[0] == 413
-    for module in (gate, client):
+    for module in (middleware, client):
         monkeypatch.setattr(module, "MAX_BODY", 1000)
     assert served.ask("/iris/generate", iter([b" " * 600] * 2))[0] == 413
     photo(64, 64).save("x.png")
@@ -196,7 +197,7 @@ def test_web_pages_are_refused(served):
 
 
 def test_the_key(served, iris, monkeypatch):
-    monkeypatch.setattr(served.gate, "key", "sesame")
+    monkeypatch.setattr(served.middleware, "key", "sesame")
     with pytest.raises(openai.AuthenticationError):
         served.openai.models.list()
     assert served.ask("/iris", Host="gpu.test", Authorization="Bearer sesame")[0] == 200
@@ -215,7 +216,7 @@ def test_what_stops_a_server_from_starting(served, iris, monkeypatch):
 
 
 def test_a_full_queue_and_clients_that_leave(served, monkeypatch):
-    monkeypatch.setattr(gate, "PLACES", 3)
+    monkeypatch.setattr(middleware, "PLACES", 3)
     served.settle()
     Path("scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(Path("scratch").absolute()))
@@ -238,19 +239,19 @@ def test_a_full_queue_and_clients_that_leave(served, monkeypatch):
 
 
 def test_the_command_waits_for_a_place(served, iris, monkeypatch):
-    monkeypatch.setattr(gate, "PLACES", 0)
-    monkeypatch.setattr(client, "sleep", lambda _: monkeypatch.setattr(gate, "PLACES", 16))
+    monkeypatch.setattr(middleware, "PLACES", 0)
+    monkeypatch.setattr(client, "sleep", lambda _: monkeypatch.setattr(middleware, "PLACES", 16))
     done = iris("-p", "a cat", "-s", 1, "--server", served.url)
     assert (done.status, done.err.count("queue is full")) == (0, 1)
 
 
 def test_a_client_that_stalls_loses_its_place(served, monkeypatch):
-    monkeypatch.setattr(gate, "STALL_SECONDS", 0.05)
+    monkeypatch.setattr(middleware, "STALL_SECONDS", 0.05)
     assert served.ask("/iris/generate", b"{", **{"Content-Length": 99})[0] == 408
 
 
 def test_a_failed_job_spares_the_next(served, exact, monkeypatch, capsys):
-    cut = parcel.wrap("cut.png", png(photo(99, 99))[:-999])
+    cut = wire.wrap("cut.png", png(photo(99, 99))[:-999])
     status, lines = served.ask("/iris/generate", QUICK | {"init": cut})
     assert (status, lines[-1]["event"], lines[-1]["status"]) == (200, "error", 422)
     assert "can't read cut.png" in lines[-1]["error"]["message"]
@@ -306,11 +307,11 @@ def test_a_batch_and_its_resumption(both, iris, served):
     iris("-f", "x.csv", "--server", served.url).refused(2, "line 3", "--guidance")
 
 
-def test_a_server_with_an_adapter(iris, small):
+def test_a_server_with_a_lora(iris, small):
     foreign.write(kohya_names(factors(foreign.read(small, "transformer"))), "style.safetensors")
     flags = "-p", "a cat", "-s", 1, "-S", 1, "--lora"
     assert iris(*flags, "style.safetensors:0.5", "-o", "here.png").status == 0
-    with closing(Served(Setup(lora=("style.safetensors:0.5",)), "")) as styled:
+    with closing(Served(ModelSettings(lora=("style.safetensors:0.5",)), "")) as styled:
         assert iris(*flags, "./style.safetensors:0.5", "--server", styled.url, "-o", "there.png").status == 0
         iris(*flags, "style.safetensors:2", "--server", styled.url).refused(2, "--lora", ":0.5, not")
         Path("style.safetensors").rename("elsewhere")
@@ -353,16 +354,16 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["name", "data"]), inner),
     max_leaves=4,
 )
-NAMES = [*parcel.DEFAULTS, *fields.HARMLESS, "n", "size", "model", "output_format"]
+NAMES = [*wire.DEFAULTS, *fields.HARMLESS, "n", "size", "model", "output_format"]
 
 
 @given(st.dictionaries(st.sampled_from(NAMES), VALUES, max_size=2), st.binary(max_size=20))
 def test_any_body_gives_a_request_or_a_message(body, noise):
     body = json.dumps({"prompt": "a"} | body).encode()
-    for data, translate in ((body, dict), (body, lambda body: fields.read(body, "m").parcel), (noise, dict)):
+    for data, translate in ((body, dict), (body, lambda body: fields.read(body, "m").wire_request), (noise, dict)):
         with tempfile.TemporaryDirectory() as folder:
             try:
-                request = parcel.Unpacked(translate(routes.read_json(data)), folder).request
+                request = wire.Received(translate(routes.read_json(data)), folder).request
             except (IrisError, HTTPException) as error:
                 assert str(error).isprintable()
             else:
@@ -390,7 +391,7 @@ def test_a_request_survives_its_journey(prompt, seed, guidance, files):
         for path, data in zip(paths, files, strict=True):
             path.write_bytes(data)
         request = Request(prompt, seed=seed, guidance=guidance, inputs=paths)
-        arrived = parcel.Unpacked(json.loads(json.dumps(parcel.pack(request))), there).request
+        arrived = wire.Received(json.loads(json.dumps(wire.pack(request))), there).request
         assert replace(arrived, inputs=paths) == request
         assert [path.read_bytes() for path in arrived.inputs] == files
 
@@ -400,7 +401,7 @@ def test_mixed_requests_from_eight_clients(served):
         served.settle()
         served.ask("/iris/generate", {"steps": 0})
         gc.collect()
-        return sum(type(each) in (Result, parcel.Unpacked, asyncio.Queue) for each in gc.get_objects())
+        return sum(type(each) in (Result, wire.Received, asyncio.Queue) for each in gc.get_objects())
 
     before = kept()
     assert len(soak(served.url, 36)) == 12

@@ -7,13 +7,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from hypothesis import strategies as st
 from PIL import Image
 
-ROOT = Path(__file__).parents[1]
+from iris_cli import Notice
+from iris_cli.engine.memory_plan import GIB
+from iris_cli.engine.placement import USABLE
+
+ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared" / "checkpoints"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the published configs are not beside this checkout")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-needs_vnni = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_vnni"), reason="no int8 products")
+needs_vnni = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_vnni"), reason="no int8 matmuls")
 BACKENDS = ["torch", "cpu", pytest.param("cuda", marks=needs_gpu)]
 IRIS = [sys.executable, "-m", "iris_cli"]
 
@@ -45,3 +50,19 @@ def environment(**changes):
 def spawn(*arguments, stdin=None, **env):
     command = [*IRIS, *map(str, arguments)]
     return subprocess.run(command, input=stdin, capture_output=True, text=True, env=environment(**env), timeout=200)
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4), st.lists, max_leaves=4
+)
+
+
+def limits(pipeline):
+    """From the least that its last image can do with, to almost all that it could use."""
+    plan = pipeline._placement.plan
+    most = plan.budget - plan.spare
+    return [(plan.least + share * (most - plan.least)) / USABLE / GIB for share in (0.001, 0.4, 0.95)]
+
+
+def notices(events, topic):
+    return [event.text for event in events if isinstance(event, Notice) and event.topic == topic]

@@ -17,7 +17,7 @@ def doctor() -> int:
     import torch
 
     from iris_cli.kernels import backends
-    from iris_cli.kernels.vulkan import adapters
+    from iris_cli.kernels.backends.vulkan import adapters
 
     print(f"iris {__version__}, torch {torch.__version__}, Python {platform.python_version()}, {platform.platform()}")
     print(f"kernel cache: {cache_folder()}\n\ndevices")
@@ -43,9 +43,10 @@ def doctor() -> int:
 
 def _self_test(backend: str) -> int:
     """A backend that is merely unavailable is no failure."""
-    from iris_cli.kernels import backends, selftest
-    from iris_cli.kernels.cases import CASES
-    from iris_cli.kernels.vulkan import adapters
+    from iris_cli.kernels import backends
+    from iris_cli.kernels.backends.vulkan import adapters
+    from iris_cli.kernels.checks import selftest
+    from iris_cli.kernels.checks.cases import CASES
 
     def say(text: str) -> None:
         print(f"  {backend:<7} {text}", flush=True)

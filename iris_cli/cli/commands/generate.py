@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
-from iris_cli.commands.flags import choice, given, option, setup_flags, switch
-from iris_cli.commands.shell import shell
-from iris_cli.destination import Destination
-from iris_cli.options import Options
+from iris_cli.cli.commands.shell import shell
+from iris_cli.cli.flags import choice, given, option, setup_flags, switch
+from iris_cli.cli.options import Options
+from iris_cli.jobs.destination import Destination
 from iris_cli.request import RNGS
 
 
@@ -62,7 +62,7 @@ def generate(**flags: Any) -> int:
         return status
     options = Options.from_flags(flags)
 
-    from iris_cli.run import run
+    from iris_cli.cli.run import run
 
     return run(options)
 

@@ -14,9 +14,9 @@ from iris_cli.text import printable
 @click.option("--json", "as_json", is_flag=True, help="Print the image's own record.")
 def info(image: str, as_json: bool) -> None:
     """Print an image's settings, and the command that makes it again."""
-    from iris_cli import image_formats, metadata, replay
+    from iris_cli.images import formats, metadata, replay
 
-    record = image_formats.read_record(Path(image))
+    record = formats.read_record(Path(image))
     if as_json:
         print(json.dumps(record))
         return

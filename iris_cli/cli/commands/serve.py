@@ -4,9 +4,9 @@ from typing import Any
 
 import click
 
-from iris_cli.commands.flags import given, setup_flags
+from iris_cli.cli.flags import given, setup_flags
+from iris_cli.engine.loading import ModelSettings
 from iris_cli.extras import require
-from iris_cli.loading import Setup
 from iris_cli.request import check_range
 
 
@@ -16,7 +16,7 @@ from iris_cli.request import check_range
 @click.option("--port", default=8000, help="0 takes a free one. [8000]")
 def serve(host: str, port: int, **flags: Any) -> None:
     """Keep a model warm for `iris generate --server` and for clients of OpenAI's images API."""
-    setup = Setup.take(given(flags))
+    setup = ModelSettings.take(given(flags))
     check_range("port", port, 0, 65535)
     require("serve", "`iris serve`")
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from iris_cli.commands.flags import given, option, setup_flags, switch
-from iris_cli.loading import Setup
+from iris_cli.cli.flags import given, option, setup_flags, switch
+from iris_cli.engine.loading import ModelSettings
 
 
 @click.command()
@@ -14,8 +14,8 @@ from iris_cli.loading import Setup
 @switch("-v", "--verbose", about="Print the configuration and each phase's and step's time.")
 def shell(output: str | None, verbose: bool | None, **flags: Any) -> int:
     """Keep a model warm, and make and edit images at a prompt."""
-    setup = Setup.take(given(flags))
+    setup = ModelSettings.take(given(flags))
 
-    from iris_cli.shell.loop import run
+    from iris_cli.cli.shell.loop import run
 
     return run(setup, output, bool(verbose))

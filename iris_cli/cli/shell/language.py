@@ -6,8 +6,8 @@ from collections.abc import Callable
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
-from iris_cli.batch import cells
 from iris_cli.errors import UsageError
+from iris_cli.jobs.batch import cells
 from iris_cli.request import MAX_INPUTS, MAX_PROMPT, MIN_SIDE, RANGES, check_range
 
 MAX_EXPLORE = 100

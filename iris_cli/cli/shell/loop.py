@@ -13,15 +13,15 @@ from prompt_toolkit.document import Document
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 
 from iris_cli.cache import cache_folder
-from iris_cli.destination import Destination
-from iris_cli.display import Display
+from iris_cli.cli.display import Display
+from iris_cli.cli.options import Options
+from iris_cli.cli.shell.language import COMMANDS, Command, parse
+from iris_cli.cli.shell.session import Session
+from iris_cli.engine.loading import ModelSettings, open_pipeline
 from iris_cli.errors import IrisError, UsageError, first_line
 from iris_cli.events import Event, Notice
-from iris_cli.loading import Setup, open_pipeline
-from iris_cli.maker import Local
-from iris_cli.options import Options
-from iris_cli.shell.language import COMMANDS, Command, parse
-from iris_cli.shell.session import Session
+from iris_cli.jobs.destination import Destination
+from iris_cli.jobs.executor import LocalExecutor
 
 
 class Watcher:
@@ -60,7 +60,7 @@ class Completions(Completer):
         return names.get_completions(document, complete_event)
 
 
-def run(setup: Setup, output: str | None, verbose: bool) -> int:
+def run(setup: ModelSettings, output: str | None, verbose: bool) -> int:
     destination, display, typed = Destination(output), Display(verbose=verbose), sys.stdin.isatty()
     if destination.file:
         raise UsageError("the shell's -o is a folder for all its images; end the name in /")
@@ -68,11 +68,11 @@ def run(setup: Setup, output: str | None, verbose: bool) -> int:
         destination.prepare()
     watcher = Watcher(display)
     with display:
-        maker = Local(open_pipeline(setup, watcher))
+        executor = LocalExecutor(open_pipeline(setup, watcher))
     destination = destination if output else Destination(tempfile.mkdtemp(prefix="iris-") + "/")
     options = Options({"prompt": ""}, destination, setup, verbose=verbose, show=sys.stderr.isatty())
-    session, failed = Session(options, maker, display), False
-    display.say(f"{maker.origin.model} on {maker.origin.device}; images go to {destination.folder}")
+    session, failed = Session(options, executor, display), False
+    display.say(f"{executor.origin.model} on {executor.origin.device}; images go to {destination.folder}")
     if typed:
         display.say("Type a prompt, or !help.")
     for text in _typed_lines(display) if typed else _piped_lines():

@@ -5,23 +5,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from iris_cli import files, image_formats
-from iris_cli.destination import Destination
-from iris_cli.display import Display
+from iris_cli import files
+from iris_cli.cli.display import Display
+from iris_cli.cli.options import Options
+from iris_cli.cli.shell.language import HELP, Command, Draw
 from iris_cli.errors import UsageError
-from iris_cli.maker import Job, Maker, nth_seed
-from iris_cli.options import Options
-from iris_cli.pictures import read_picture
+from iris_cli.images import formats
+from iris_cli.images.pictures import read_picture
+from iris_cli.jobs.destination import Destination
+from iris_cli.jobs.executor import Executor, Job, nth_seed
+from iris_cli.jobs.runner import Runner
 from iris_cli.request import SCHEDULES, Request, random_seed
-from iris_cli.runner import Runner
-from iris_cli.shell.language import HELP, Command, Draw
 
 THE_MODELS = "the model's"
 
 
 class Session:
-    def __init__(self, options: Options, maker: Maker, display: Display) -> None:
-        self.options, self.maker, self.display = options, maker, display
+    def __init__(self, options: Options, executor: Executor, display: Display) -> None:
+        self.options, self.executor, self.display = options, executor, display
         self.request = Request()  # the settings in force
         self.images: list[Path] = []  # $1, $2 and so on
         self.loaded: set[Path] = set()
@@ -62,7 +63,7 @@ class Session:
             )
             for copy in range(line.copies)
         )
-        Runner(self.options, self.maker, self.display, self._add).run(jobs, line.copies, time.perf_counter())
+        Runner(self.options, self.executor, self.display, self._add).run(jobs, line.copies, time.perf_counter())
 
     def _load(self, source: Path) -> None:
         """A copy is kept, so that its number means this picture whatever becomes of the file."""
@@ -77,10 +78,10 @@ class Session:
     def _save(self, where: str | None) -> None:
         if (source := self._image(None)) in self.loaded:
             raise UsageError("the latest image is one that you loaded; edit it first, with $ PROMPT")
-        record, destination = image_formats.read_record(source), Destination(where)
+        record, destination = formats.read_record(source), Destination(where)
         destination.prepare()
         path = destination.file or destination.single(record["settings"]["prompt"], record["settings"]["seed"])
-        data = image_formats.encode(read_picture(source), record, path)
+        data = formats.encode(read_picture(source), record, path)
         if destination.file:
             files.write_over(path, data)
         else:
@@ -108,6 +109,6 @@ class Session:
             self.request = request = replace(request, **({name: None} if value == unset else changed))
         if name == "seed":
             return f"seed: {'random' if request.seed is None else request.seed}"
-        used = self.maker.describe(request)["settings"]
+        used = self.executor.describe(request)["settings"]
         now = "{width}x{height}".format(**used) if name == "size" else f"{used[name]:g}"
         return f"{name}: {now}" + f" ({THE_MODELS})" * (getattr(request, name.replace("size", "width")) is None)

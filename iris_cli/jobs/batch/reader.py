@@ -14,8 +14,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from iris_cli.batch import cells
 from iris_cli.errors import IrisError, UsageError, first_line
+from iris_cli.jobs.batch import cells
 
 MAX_LINE = 1 << 20  # characters
 TITLE_LINES = 50  # how far down a table's header may be

@@ -7,12 +7,13 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from iris_cli import files, image_formats, metadata
-from iris_cli.batch.reader import BatchFile, Row
-from iris_cli.destination import Destination, format_of
+from iris_cli import files
 from iris_cli.errors import IrisError, UsageError
-from iris_cli.maker import SHOWN_FAULTS, Job, Maker, nth_seed
-from iris_cli.pictures import check_files
+from iris_cli.images import formats, metadata
+from iris_cli.images.pictures import check_files
+from iris_cli.jobs.batch.reader import BatchFile, Row
+from iris_cli.jobs.destination import Destination, format_of
+from iris_cli.jobs.executor import SHOWN_FAULTS, Executor, Job, nth_seed
 from iris_cli.request import MAX_COUNT, Request, check_range, fields_from_flags, override
 
 
@@ -30,8 +31,8 @@ class Batch:
         fields = metadata.map_files(fields_from_flags(flags), lambda written, _: self.file.folder / written)
         return Request(**override(self.fields, fields)), count, name and self.destination.inside(name)
 
-    def check(self, report: Callable[[str], None], maker: Maker | None = None) -> None:
-        """Check every row, and report the first faults by line. With a maker, check what only the model knows."""
+    def check(self, report: Callable[[str], None], executor: Executor | None = None) -> None:
+        """Check every row, and report the first faults by line. With an executor, check what only the model knows."""
         self.total, faults = 0, []
         try:
             for row in self.file.rows():
@@ -41,9 +42,9 @@ class Batch:
                     self.depends_on_model |= bool(request.negative_prompt or request.inputs)
                     check_files(request)
                     if named := path or self.destination.file:
-                        image_formats.check_fits(request, named)
-                    if maker:
-                        maker.check(request)
+                        formats.check_fits(request, named)
+                    if executor:
+                        executor.check(request)
                 except IrisError as error:
                     faults.append(self.file.fault(row.line, error))
                     if len(faults) == SHOWN_FAULTS:
@@ -71,21 +72,21 @@ class Batch:
                     yield Job(replace(request, seed=nth_seed(request.seed, copy)), path, line=row.line)
                 done += 1
 
-    def earlier_seed(self, maker: Maker) -> int | None:
+    def earlier_seed(self, executor: Executor) -> int | None:
         """The seed of the latest run of this batch. The images themselves are the only record of a run."""
         for job in self.jobs(0):
-            if job.offset is not None and (seeds := _seeds_on_disk(job, maker)):
+            if job.offset is not None and (seeds := _seeds_on_disk(job, executor)):
                 return nth_seed(seeds[-1], -job.offset)
         return None
 
 
-def is_finished(job: Job, maker: Maker) -> bool:
+def is_finished(job: Job, executor: Executor) -> bool:
     if format_of(job.path) == "PPM":  # it has no metadata to compare
         return job.path.exists()
-    return job.request.seed in _seeds_on_disk(job, maker)
+    return job.request.seed in _seeds_on_disk(job, executor)
 
 
-def _seeds_on_disk(job: Job, maker: Maker) -> list[int]:
+def _seeds_on_disk(job: Job, executor: Executor) -> list[int]:
     """The seeds, oldest first, of the files under this job's name that have its model and all its other settings."""
 
     def essence(record: metadata.Record) -> object:
@@ -96,7 +97,7 @@ def _seeds_on_disk(job: Job, maker: Maker) -> list[int]:
     seeds = []
     for path in sorted(takewhile(Path.exists, files.variants(job.path)), key=lambda path: path.stat().st_mtime):
         with suppress(IrisError):  # someone else's file, or a row that will fail when its turn comes
-            record = image_formats.read_record(path)
-            if essence(record) == essence(maker.describe(job.request)):
+            record = formats.read_record(path)
+            if essence(record) == essence(executor.describe(job.request)):
                 seeds.append(record["settings"]["seed"])
     return seeds

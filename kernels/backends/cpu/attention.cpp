@@ -1,5 +1,5 @@
 // Attention in bf16: a panel of queries against blocks of keys, with a running softmax.
-#ifdef IRIS_PRODUCTS
+#ifdef IRIS_MATMULS
 #include <cmath>
 
 #include "panels.h"
@@ -75,7 +75,7 @@ void attention(View out, View q, View k, View v, int heads, bool causal) {
         const Words values = {transposed + group * size * stride + key / 2, size, ceil_div(keys, 2), stride};
         multiply<false>(values, weights.get(), sums.get(), true);
       }
-      unpack(out, row, head * size, size, [&](int64_t i, int j) { return sums[i].part[j] / total.part[j]; });
+      write_out(out, row, head * size, size, [&](int64_t i, int j) { return sums[i].part[j] / total.part[j]; });
     }
   });
 }

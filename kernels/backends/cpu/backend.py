@@ -1,4 +1,4 @@
-"""The `cpu` backend: our fused C++ ops, and our own products where they beat oneDNN's."""
+"""The `cpu` backend: our fused C++ ops, and our own matmuls where they beat oneDNN's."""
 
 import math
 import os
@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from iris_cli.errors import IrisError
+from iris_cli.kernels.backends.native.backend import NativeOps
 from iris_cli.kernels.contract import F32, Operand, Scaled, Tensor, Weight
-from iris_cli.kernels.native import build
-from iris_cli.kernels.native.backend import NativeOps
+from iris_cli.kernels.runtime import build
 
 HUGE = 4 << 20  # bytes
 VECTOR_FLAGS = {
@@ -28,8 +28,8 @@ def compiler() -> list[str]:
     return command
 
 
-def own_products() -> bool:
-    """Whether products.cpp suits this processor. Where there is AMX, oneDNN has a faster unit than ours uses."""
+def own_matmuls() -> bool:
+    """Whether matmuls.cpp suits this processor. Where there is AMX, oneDNN has a faster unit than ours uses."""
     features = torch.cpu.get_capabilities()
     return bool(features.get("avx512_bf16") and features.get("avx512_vnni") and not features.get("amx_bf16"))
 
@@ -37,8 +37,8 @@ def own_products() -> bool:
 def extension() -> build.Extension:
     # Named instruction sets, never -march=native: they are the cache key, and machines may share a cache.
     vectors = VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())
-    if own_products():
-        vectors = (*VECTOR_FLAGS["AVX512"], "-mavx512bf16", "-mavx512vnni", "-DIRIS_PRODUCTS")
+    if own_matmuls():
+        vectors = (*VECTOR_FLAGS["AVX512"], "-mavx512bf16", "-mavx512vnni", "-DIRIS_MATMULS")
     flags = ("-fPIC", "-fvisibility=hidden", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", *vectors)
     return build.Extension("cpu", compiler, flags)
 
@@ -51,13 +51,13 @@ class CpuOps(NativeOps):
         self, device: torch.device, dtype: torch.dtype, quantize: str | None, notify: Callable[[str], None]
     ) -> None:
         if quantize == "fp8":
-            raise IrisError("CPUs have no FP8 products; pass --quantize int8")
-        # Without these instructions oneDNN's sums of products saturate at 16 bits.
+            raise IrisError("CPUs have no FP8 matmuls; pass --quantize int8")
+        # Without these instructions oneDNN's sums of matmuls saturate at 16 bits.
         if quantize and not any(torch.cpu.get_capabilities().get(name) for name in ("avx512_vnni", "avx_vnni")):
-            raise IrisError("this processor lacks VNNI, which int8 products need; leave out --quantize")
+            raise IrisError("this processor lacks VNNI, which int8 matmuls need; leave out --quantize")
         super().__init__(device, dtype, quantize, build.load(extension(), notify))
         self.onednn = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in VECTOR_FLAGS
-        self.own = own_products()
+        self.own = own_matmuls()
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         size = math.prod(shape) * (dtype or self.dtype).itemsize
@@ -70,25 +70,25 @@ class CpuOps(NativeOps):
     def _widens(self) -> bool:
         return self.own and self.dtype == torch.bfloat16
 
-    def _product(self, x: Tensor, matrix: Tensor, out: Tensor) -> None:
+    def _matmul(self, x: Tensor, matrix: Tensor, out: Tensor) -> None:
         if self.own and x.dtype == torch.bfloat16 and _whole_words(x, matrix):
-            self.library.product(out, x, None, matrix, None)
+            self.library.matmul(out, x, None, matrix, None)
         elif out.dtype != x.dtype:
-            self._product(x.float(), matrix.float(), out)
+            self._matmul(x.float(), matrix.float(), out)
         elif self.onednn and x.dtype == F32 and len(x) > 1:
             # torch.mm sends bf16 to oneDNN but f32 to MKL, which is under half as fast on AMD processors.
             self.copy(torch.ops.mkldnn._linear_pointwise(x.contiguous(), matrix, None, "none", [], ""), out)
         else:
-            super()._product(x, matrix, out)
+            super()._matmul(x, matrix, out)
 
     def gated_linear(self, x: Operand, weight: Weight, out: Operand, lead: Tensor | None = None) -> Operand:
         assert isinstance(x, Tensor) and isinstance(out, Tensor)
         halves = _halves(weight) if self._widens() else None
         if halves and weight.scales is not None:
             tokens, (gate, up), (gate_scales, up_scales) = self._quantized(x), halves, weight.scales.chunk(2)
-            self.library.product(self._after(lead, out), tokens.data, tokens.scales, gate, gate_scales, up, up_scales)
+            self.library.matmul(self._after(lead, out), tokens.data, tokens.scales, gate, gate_scales, up, up_scales)
         elif halves and all(half.dtype == x.dtype for half in halves) and _whole_words(x, *halves):
-            self.library.product(self._after(lead, out), x, None, halves[0], None, halves[1], None)
+            self.library.matmul(self._after(lead, out), x, None, halves[0], None, halves[1], None)
         else:
             super().gated_linear(x, weight, out, lead)
         return out
@@ -102,7 +102,7 @@ class CpuOps(NativeOps):
 
     def _quantize_weight(self, matrix: Tensor) -> Scaled:
         if matrix.shape[1] % 4:
-            raise IrisError("int8 products need widths that are multiples of 4; leave out --quantize")
+            raise IrisError("int8 matmuls need widths that are multiples of 4; leave out --quantize")
         weight = self._quantized(matrix)
         if self.own:
             return weight
@@ -110,12 +110,12 @@ class CpuOps(NativeOps):
             torch.ops.onednn.qlinear_prepack(weight.data.bitwise_xor_(128).view(torch.int8), None), weight.scales
         )
 
-    def _scaled_product(self, x: Operand, weight: Scaled, out: Tensor) -> None:
+    def _scaled_matmul(self, x: Operand, weight: Scaled, out: Tensor) -> None:
         assert isinstance(x, Tensor)
         unsigned, dtype = self._quantized(x), torch.bfloat16 if out.dtype == torch.bfloat16 else F32
         if self.own:
             y = out if out.dtype == dtype else self.empty(*out.shape, dtype=dtype)
-            self.library.product(y, unsigned.data, unsigned.scales, weight.data, weight.scales)
+            self.library.matmul(y, unsigned.data, unsigned.scales, weight.data, weight.scales)
             if y is not out:
                 self.copy(y, out)
             return

@@ -1,5 +1,5 @@
-// Products of bf16 or int8, alone or with SwiGLU in their epilogue.
-#ifdef IRIS_PRODUCTS
+// Matmuls of bf16 or int8, alone or with SwiGLU in their epilogue.
+#ifdef IRIS_MATMULS
 #include <vector>
 
 #include "panels.h"
@@ -15,7 +15,7 @@ __m512 silu(__m512 v) {
 }
 
 template <bool Bytes>
-void product(View out, Factor tokens, Factor weight, Factor up) {
+void matmul(View out, Factor tokens, Factor weight, Factor up) {
   // Bytes are stored plus 128. The tokens are made signed; the weights' offset is taken out by a row of zeros.
   const Words x = words(tokens.values);
   const Factor factors[] = {weight, up};
@@ -47,7 +47,7 @@ void product(View out, Factor tokens, Factor weight, Factor up) {
         const __m512 scales = _mm512_maskz_loadu_ps(first(x.rows - row - 16 * j), tokens.scales + row + 16 * j);
         return _mm512_cvtepi32_ps(exact) * scales * factors[part].scales[col + i];
       };
-      unpack(out, row, col, std::min<int64_t>(width, out.cols - col),
+      write_out(out, row, col, std::min<int64_t>(width, out.cols - col),
              [&](int64_t i, int j) { return parts == 1 ? value(0, i, j) : silu(value(0, i, j)) * value(1, i, j); });
     }
   });
@@ -55,8 +55,8 @@ void product(View out, Factor tokens, Factor weight, Factor up) {
 
 }  // namespace
 
-void product(View out, Factor x, Factor weight, Factor up) {
-  (x.values.type == Type::Byte ? product<true> : product<false>)(out, x, weight, up);
+void matmul(View out, Factor x, Factor weight, Factor up) {
+  (x.values.type == Type::Byte ? matmul<true> : matmul<false>)(out, x, weight, up);
 }
 
 }  // namespace iris

@@ -301,7 +301,7 @@ void quantize(View out, View scales, View x, View, View, Stream) {
   });
 }
 
-void unpack(View out, View data, View scales, View run_scales, int format, Stream) {
+void dequantize(View out, View data, View scales, View run_scales, int format, Stream) {
   with_format(format, [&](auto f) {
     constexpr int F = decltype(f)::value;
     over_rows(out, [=](int64_t begin, int64_t end) {

@@ -1,4 +1,4 @@
-// The micro-kernel of products and attention, for processors with AVX-512's bf16 and int8 dot products.
+// The micro-kernel of matmuls and attention, for processors with AVX-512's bf16 and int8 dot products.
 //
 // Tokens are packed into panels of 64 lanes, and the other operand is broadcast from its own row-major memory, so
 // weights are used straight from their mapped files. A word is two bf16 or four bytes.
@@ -72,7 +72,7 @@ inline void pack(Words x, Line* panel, int32_t flip = 0) {
 
 // The inverse: lane t of value(i, j) goes to row `row` + 16j + t and column `col` + i.
 template <class F>
-void unpack(const View& out, int64_t row, int64_t col, int64_t count, F value) {
+void write_out(const View& out, int64_t row, int64_t col, int64_t count, F value) {
   for (int j = 0; j < 4; ++j) {
     for (int64_t start = 0; start < count; start += 16) {
       __m512 v[16];

@@ -1,7 +1,7 @@
 // Attention on Hopper, in bf16, for heads of 128. Unlike cuDNN's, it compiles nothing for a new shape.
 //
 // A block keeps 128 queries of one head in registers, and takes keys and values in tiles. A group's softmax of one tile
-// overlaps its product with the tile before, and the other group's products.
+// overlaps its matmul with the tile before, and the other group's matmuls.
 #ifdef IRIS_HOPPER
 #include <cfloat>
 #include <cmath>

@@ -1,4 +1,4 @@
-"""The `cuda` backend: our fused kernels, cuBLAS and cuDNN. Hopper has our own attention and gated product too."""
+"""The `cuda` backend: our fused kernels, cuBLAS and cuDNN. Hopper has our own attention and gated matmul too."""
 
 import os
 import shutil
@@ -11,9 +11,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from iris_cli.errors import IrisError, first_line
+from iris_cli.kernels.backends.native.backend import NativeOps
 from iris_cli.kernels.contract import F32, Operand, Scaled, Tensor, Weight
-from iris_cli.kernels.native import build
-from iris_cli.kernels.native.backend import NativeOps
+from iris_cli.kernels.runtime import build
 
 SCORES = 64 << 20  # attention scores held at a time, for heads too wide for a fused kernel
 HOPPER = 90
@@ -68,14 +68,14 @@ class CudaOps(NativeOps):
         return torch._C._cuda_getCurrentRawStream(self.device.index)  # the public call costs more than a launch
 
     def operand(self, rows: int, cols: int, weight: Weight) -> Operand:
-        return self.empty(rows, cols) if weight.scales is None or weight.adapters else self._scaled(rows, cols)
+        return self.empty(rows, cols) if weight.scales is None or weight.loras else self._scaled(rows, cols)
 
     def _quantize_weight(self, matrix: Tensor) -> Scaled:
         if any(size % 16 for size in matrix.shape):
-            raise IrisError("FP8 products need widths that are multiples of 16; leave out --quantize")
+            raise IrisError("FP8 matmuls need widths that are multiples of 16; leave out --quantize")
         return self._quantized(matrix)
 
-    def _scaled_product(self, x: Operand, weight: Scaled, out: Tensor) -> None:
+    def _scaled_matmul(self, x: Operand, weight: Scaled, out: Tensor) -> None:
         x = x if isinstance(x, Scaled) else self._quantized(x)
         a, b = (side.data.view(torch.float8_e4m3fn) for side in (x, weight))
         scales = x.scales.clone() if x.scales.data_ptr() % 16 else x.scales
@@ -85,7 +85,7 @@ class CudaOps(NativeOps):
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-            raise IrisError(f"FP8 products fail here ({first_line(error)}); leave out --quantize") from error
+            raise IrisError(f"FP8 matmuls fail here ({first_line(error)}); leave out --quantize") from error
         if target is not out:
             self.copy(target, out)
 
@@ -99,7 +99,7 @@ class CudaOps(NativeOps):
         if len(x) >= GATED_ROWS and weight.plain and weight.rows % 512 == 0 and len(weight.parts) == 1:
             leads = () if lead is None else (lead,)
             if self._suit_hopper(x, weight.data, out, *leads):
-                self.library.gated_product(out, lead, x, weight.data, self._stream())
+                self.library.gated_matmul(out, lead, x, weight.data, self._stream())
                 return out
         return super().gated_linear(x, weight, out, lead)
 
@@ -119,7 +119,7 @@ class CudaOps(NativeOps):
     def _widens(self) -> bool:
         return self.arch >= 80 or self.dtype == torch.float16
 
-    def _product(self, x: Tensor, matrix: Tensor, out: Tensor) -> None:
+    def _matmul(self, x: Tensor, matrix: Tensor, out: Tensor) -> None:
         if out.dtype == x.dtype:
             torch.mm(x, matrix.T, out=out)
         else:
@@ -148,7 +148,7 @@ class CudaOps(NativeOps):
         scores, weights = self.empty(rows, len(k), dtype=F32), self.empty(rows, len(k))
         for queries, target in zip(q.split(rows), out.split(rows), strict=True):
             count = len(queries)
-            self._product(queries, k, scores[:count])
+            self._matmul(queries, k, scores[:count])
             self.library.softmax(weights[:count], scores[:count], q.shape[1] ** -0.5, self._stream())
-            self._product(weights[:count], v.T, target)
+            self._matmul(weights[:count], v.T, target)
         return out

@@ -5,7 +5,7 @@
 namespace iris {
 
 template <class T, int F>
-__global__ void unpack_kernel(View out, View data, View scales, View run_scales) {
+__global__ void dequantize_kernel(View out, View data, View scales, View run_scales) {
   const int64_t row = tile_row();
   const int col = tile_col(8);
   if (row >= out.rows || col >= out.cols) return;
@@ -15,13 +15,13 @@ __global__ void unpack_kernel(View out, View data, View scales, View run_scales)
   store<T, 8>(out, row, col, [&](int i) { return v[i]; });
 }
 
-void unpack(View out, View data, View scales, View run_scales, int format, Stream stream) {
+void dequantize(View out, View data, View scales, View run_scales, int format, Stream stream) {
   dispatch({out}, stream, [&](auto t, auto n, cudaStream_t s) {
     using T = decltype(t);
-    if (n != 8) throw std::runtime_error("iris: the rows to unpack into must be aligned");
+    if (n != 8) throw std::runtime_error("iris: the rows to dequantise into must be aligned");
     const Tiles tiles(out, 8);
     with_format(format, [&](auto f) {
-      unpack_kernel<T, decltype(f)::value><<<tiles.grid, tiles.block, 0, s>>>(out, data, scales, run_scales);
+      dequantize_kernel<T, decltype(f)::value><<<tiles.grid, tiles.block, 0, s>>>(out, data, scales, run_scales);
     });
   });
 }

@@ -1,6 +1,6 @@
-// An MLP's first product with SwiGLU in its epilogue, on Hopper, so that gate and up never reach memory.
+// An MLP's first matmul with SwiGLU in its epilogue, on Hopper, so that gate and up never reach memory.
 //
-// A block multiplies 128 tokens by 128 rows of each half of the weight. It rounds the sums to bf16, as a product on its
+// A block multiplies 128 tokens by 128 rows of each half of the weight. It rounds the sums to bf16, as a matmul on its
 // own would, and works them off while the matrix units are already on its next task.
 #ifdef IRIS_HOPPER
 #include "hopper.cuh"
@@ -103,7 +103,7 @@ __global__ __cluster_dims__(2) __launch_bounds__(kBlock, 1) void gated_kernel(
 
 }  // namespace
 
-void gated_product(View out, View lead, View x, View weight, Stream stream) {
+void gated_matmul(View out, View lead, View x, View weight, Stream stream) {
   out.data = static_cast<BFloat16*>(out.data) + lead.cols, out.cols -= lead.cols;
   const Tasks tasks = {int(ceil_div(out.rows, kSide)), int(out.cols / kSide)};
   const int steps = std::max<int>(2 * kPieces, ceil_div(x.cols, kWidth));

@@ -124,7 +124,7 @@ __device__ inline uint64_t operand(uint32_t address, uint32_t apart = 16) {
   return 1ull << 62 | 1024ull / 16 << 32 | apart / 16 << 16 | (address & 0x3ffff) / 16;
 }
 
-// Products run in the background, in batches.
+// Matmuls run in the background, in batches.
 __device__ inline void begin_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void end_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 

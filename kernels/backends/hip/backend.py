@@ -1,4 +1,4 @@
-"""The `hip` backend: the CUDA sources through torch's hipify, with products, attention and convolution in torch."""
+"""The `hip` backend: the CUDA sources through torch's hipify, with matmuls, attention and convolution in torch."""
 
 import contextlib
 import io
@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 
 from iris_cli.errors import IrisError
-from iris_cli.kernels import bounded
+from iris_cli.kernels.backends import bounded
+from iris_cli.kernels.backends.native.backend import NativeOps
 from iris_cli.kernels.contract import F32, Tensor
-from iris_cli.kernels.native import build
-from iris_cli.kernels.native.backend import NativeOps
+from iris_cli.kernels.runtime import build
 
 
 def hipcc() -> list[str]:
@@ -69,7 +69,7 @@ class HipOps(NativeOps):
         self, device: torch.device, dtype: torch.dtype, quantize: str | None, notify: Callable[[str], None]
     ) -> None:
         if quantize:
-            raise IrisError("the hip backend has no 8-bit products; leave out --quantize")
+            raise IrisError("the hip backend has no 8-bit matmuls; leave out --quantize")
         properties, arch = torch.cuda.get_device_properties(device), architecture(device)
         self.shares, self.hardware = 4 * properties.multi_processor_count, f"{properties.name}, {arch}"
         super().__init__(device, dtype, None, build.load(extension(arch), notify))

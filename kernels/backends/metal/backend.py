@@ -1,4 +1,4 @@
-"""The `metal` backend: our fused kernels, with products, attention and convolution in torch's MPS."""
+"""The `metal` backend: our fused kernels, with matmuls, attention and convolution in torch's MPS."""
 
 import platform
 import time
@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from iris_cli.errors import IrisError
-from iris_cli.kernels import bounded
+from iris_cli.kernels.backends import bounded
+from iris_cli.kernels.backends.metal.library import Library
+from iris_cli.kernels.backends.native.backend import NativeOps
+from iris_cli.kernels.backends.reference import TorchOps
 from iris_cli.kernels.contract import Operand, Tensor, Weight
-from iris_cli.kernels.metal.library import Library
-from iris_cli.kernels.native.backend import NativeOps
-from iris_cli.kernels.reference import TorchOps
 
 
 class MpsOps(TorchOps):
@@ -35,15 +35,15 @@ class MpsOps(TorchOps):
         return bounded.attention(q, k, v, heads, causal)
 
     def linear(self, x: Operand, weight: Weight, out: Tensor | None = None) -> Tensor:
-        out = super().linear(x, replace(weight, adapters=()), out)
-        for adapter in weight.adapters:  # each in a buffer of its own, as in `_product`
+        out = super().linear(x, replace(weight, loras=()), out)
+        for lora in weight.loras:  # each in a buffer of its own, as in `_matmul`
             assert isinstance(x, Tensor)
-            change = out.new_zeros(len(x), adapter.shape[0])
-            replace(adapter, start=0).add_to(change, x)
-            self.add(out[:, adapter.start : adapter.start + adapter.shape[0]], change)
+            change = out.new_zeros(len(x), lora.shape[0])
+            replace(lora, start=0).add_to(change, x)
+            self.add(out[:, lora.start : lora.start + lora.shape[0]], change)
         return out
 
-    def _product(self, x: Tensor, matrix: Tensor, out: Tensor) -> None:
+    def _matmul(self, x: Tensor, matrix: Tensor, out: Tensor) -> None:
         if out.is_contiguous() and not out.storage_offset():
             torch.mm(x, matrix.T, out=out)
         else:  # MPS's graphs can't be relied on to write into a view
@@ -58,6 +58,6 @@ class MetalOps(NativeOps, MpsOps):
         self, device: torch.device, dtype: torch.dtype, quantize: str | None, notify: Callable[[str], None]
     ) -> None:
         if quantize:
-            raise IrisError("the metal backend has no 8-bit products; leave out --quantize")
+            raise IrisError("the metal backend has no 8-bit matmuls; leave out --quantize")
         self.hardware = f"{torch.cpu.get_capabilities().get('cpu_name')}, {platform.platform()}"
         super().__init__(device, dtype, None, Library())

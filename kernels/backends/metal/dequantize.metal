@@ -1,11 +1,11 @@
 // Quantised weights to the type of matrix inputs: eight values a thread. native/formats.h goes in front of it.
 
-struct UnpackSizes {
+struct DequantizeSizes {
   long out, data, scales, run_scales;
 };
 
-kernel void unpack_rows(device T* out, device const uchar* data, device const float* scales,
-                        device const uchar* run_scales, constant UnpackSizes& n,
+kernel void dequantize_rows(device T* out, device const uchar* data, device const float* scales,
+                        device const uchar* run_scales, constant DequantizeSizes& n,
                         uint2 at [[thread_position_in_grid]]) {
   const uint col = 8 * at.x;
   float v[8], factor = load_or(scales, n.scales, at.y, 0, 1.0f);

@@ -14,7 +14,7 @@ import torch
 
 from iris_cli.errors import IrisError, first_line
 from iris_cli.kernels.contract import F32, Tensor
-from iris_cli.kernels.native.build import NATIVE
+from iris_cli.kernels.runtime.build import NATIVE
 
 SOURCES = Path(__file__).parent
 TYPES = {F32: "float", torch.float16: "half", torch.bfloat16: "bfloat"}
@@ -96,10 +96,12 @@ class Library:
         kernel = _kernel("elementwise", "upsample", (out.dtype,) * 2)
         _launch(kernel, [out, phases, bias], [width, out.shape[1]], [], _elements(out))
 
-    def unpack(self, out: Tensor, data: Tensor, scales: Optional, run_scales: Optional, form: int, stream: int) -> None:
+    def dequantize(
+        self, out: Tensor, data: Tensor, scales: Optional, run_scales: Optional, form: int, stream: int
+    ) -> None:
         _typed(torch.uint8, data, run_scales)
         _typed(F32, scales)
-        kernel = _kernel("unpack", "unpack_rows", (out.dtype,), form)
+        kernel = _kernel("dequantize", "dequantize_rows", (out.dtype,), form)
         _launch(kernel, [out, data, scales, run_scales], [], [], (out.shape[1] // 8, len(out)))
 
     def norm(

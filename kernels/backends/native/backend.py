@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from iris_cli.kernels.backends.reference import TorchOps
 from iris_cli.kernels.contract import F32, Operand, Packed, Scaled, Tensor, Update, Weight
-from iris_cli.kernels.formats import FORMATS, rotation_matrix
-from iris_cli.kernels.reference import TorchOps
+from iris_cli.kernels.quant.formats import FORMATS, rotation_matrix
 
 FORMAT_NUMBERS = {name: number for number, name in enumerate(FORMATS)}
 
@@ -24,10 +24,10 @@ class NativeOps(TorchOps):
     def _finish(self, x: Tensor, bias: Tensor | None, residual: Tensor | None) -> None:
         self.library.combine(x, residual, x, None, bias, 1.0, self._stream())
 
-    def unpack(self, packed: Packed, out: Tensor) -> Tensor:
+    def dequantize(self, packed: Packed, out: Tensor) -> Tensor:
         size, number = packed.rotation, FORMAT_NUMBERS[packed.format]
         plain = self.empty(*out.shape, dtype=out.dtype) if size else out
-        self.library.unpack(plain, packed.data, packed.scales, packed.run_scales, number, self._stream())
+        self.library.dequantize(plain, packed.data, packed.scales, packed.run_scales, number, self._stream())
         if size:
             turned = plain.view(-1, size) @ self.upload(rotation_matrix(size), out.dtype)
             self.copy(turned.view(out.shape), out)

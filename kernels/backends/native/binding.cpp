@@ -77,14 +77,14 @@ void quantize(Tensor out, Tensor scales, Optional lead, Optional gate, Optional 
                  view(up, o.rows, rest, type), stream(s));
 }
 
-void unpack(Tensor out, Tensor data, Optional scales, Optional run_scales, int64_t format, int64_t s) {
+void dequantize(Tensor out, Tensor data, Optional scales, Optional run_scales, int64_t format, int64_t s) {
   const View o = view(out), bytes = view(data, true), runs = run_scales ? view(*run_scales, true) : View{};
   int64_t size = 0;
   iris::with_format(format, [&](auto f) { size = iris::Size<decltype(f)::value>::value; });
   STD_TORCH_CHECK(o.rows == bytes.rows && o.cols % 16 == 0 && o.cols * size == 256 * bytes.cols &&
                       (format != iris::NVFP4 || (runs.rows == o.rows && 16 * runs.cols == o.cols)),
                   "iris: an argument has the wrong shape or type");
-  iris::unpack(o, bytes, view(scales, o.rows, 1), runs, format, stream(s));
+  iris::dequantize(o, bytes, view(scales, o.rows, 1), runs, format, stream(s));
 }
 
 void head_norm_rope(Tensor qk, Tensor q_weight, Tensor k_weight, Tensor rope, int64_t q_heads, double eps, bool halves,
@@ -126,7 +126,7 @@ void upsample(Tensor out, Tensor phases, Optional bias, int64_t width, int64_t s
                  stream(s));
 }
 
-#ifdef IRIS_PRODUCTS
+#ifdef IRIS_MATMULS
 // A matrix of bf16 or bytes whose rows are whole 32-bit words.
 View word_rows(const Tensor& t, bool bytes = false) {
   const View v = view(t, bytes);
@@ -136,7 +136,7 @@ View word_rows(const Tensor& t, bool bytes = false) {
   return v;
 }
 
-void product(Tensor out, Tensor x, Optional x_scales, Tensor weight, Optional weight_scales, Optional up,
+void matmul(Tensor out, Tensor x, Optional x_scales, Tensor weight, Optional weight_scales, Optional up,
              Optional up_scales) {
   const View o = view(out);
   const auto factor = [&](const Tensor& t, const Optional& scales, int64_t rows) -> iris::Factor {
@@ -145,7 +145,7 @@ void product(Tensor out, Tensor x, Optional x_scales, Tensor weight, Optional we
                     "iris: an argument has the wrong shape or type");
     return {v, static_cast<float*>(view(scales, rows, 1).data)};
   };
-  iris::product(o, factor(x, x_scales, o.rows), factor(weight, weight_scales, o.cols),
+  iris::matmul(o, factor(x, x_scales, o.rows), factor(weight, weight_scales, o.cols),
                 up ? factor(*up, up_scales, o.cols) : iris::Factor{});
 }
 
@@ -179,11 +179,11 @@ View aligned(const Tensor& t, int64_t rows, int64_t cols, int64_t multiple = 1) 
   return v;
 }
 
-void gated_product(Tensor out, Optional lead, Tensor x, Tensor weight, int64_t s) {
+void gated_matmul(Tensor out, Optional lead, Tensor x, Tensor weight, int64_t s) {
   const View a = aligned(x, x.size(0), x.size(1), 8), w = aligned(weight, weight.size(0), a.cols);
   const View first = lead ? aligned(*lead, a.rows, lead->size(1), 8) : View{};
   STD_TORCH_CHECK(w.rows % 512 == 0, "iris: expected aligned rows of whole tiles");
-  iris::hopper::gated_product(aligned(out, a.rows, first.cols + w.rows / 2), first, a, w, stream(s));
+  iris::hopper::gated_matmul(aligned(out, a.rows, first.cols + w.rows / 2), first, a, w, stream(s));
 }
 
 void attention(Tensor out, Tensor q, Tensor k, Tensor v, bool causal, int64_t s) {
@@ -211,9 +211,9 @@ IRIS_REGISTER(IRIS_LIBRARY) {
         "int s) -> ()");
   m.def("upsample(Tensor(a!) out, Tensor phases, Tensor? bias, int width, int s) -> ()");
   m.def("quantize(Tensor(a!) out, Tensor(b!) scales, Tensor? lead, Tensor? gate, Tensor? up, int s) -> ()");
-  m.def("unpack(Tensor(a!) out, Tensor data, Tensor? scales, Tensor? run_scales, int format, int s) -> ()");
-#ifdef IRIS_PRODUCTS
-  m.def("product(Tensor(a!) out, Tensor x, Tensor? x_scales, Tensor weight, Tensor? weight_scales, Tensor? up=None, "
+  m.def("dequantize(Tensor(a!) out, Tensor data, Tensor? scales, Tensor? run_scales, int format, int s) -> ()");
+#ifdef IRIS_MATMULS
+  m.def("matmul(Tensor(a!) out, Tensor x, Tensor? x_scales, Tensor weight, Tensor? weight_scales, Tensor? up=None, "
         "Tensor? up_scales=None) -> ()");
   m.def("attention(Tensor(a!) out, Tensor q, Tensor k, Tensor v, int heads, bool causal) -> ()");
 #endif
@@ -222,7 +222,7 @@ IRIS_REGISTER(IRIS_LIBRARY) {
   m.def("normals(Tensor(a!) out, int seed, int rows, int cols, int width, int s) -> ()");
 #endif
 #ifdef IRIS_HOPPER
-  m.def("gated_product(Tensor(a!) out, Tensor? lead, Tensor x, Tensor weight, int s) -> ()");
+  m.def("gated_matmul(Tensor(a!) out, Tensor? lead, Tensor x, Tensor weight, int s) -> ()");
   m.def("attention(Tensor(a!) out, Tensor q, Tensor k, Tensor v, bool causal, int s) -> ()");
 #endif
 }
@@ -236,9 +236,9 @@ IRIS_IMPLEMENT(IRIS_LIBRARY) {
   m.impl("group_norm", TORCH_BOX(&group_norm));
   m.impl("upsample", TORCH_BOX(&upsample));
   m.impl("quantize", TORCH_BOX(&quantize));
-  m.impl("unpack", TORCH_BOX(&unpack));
-#ifdef IRIS_PRODUCTS
-  m.impl("product", TORCH_BOX(&product));
+  m.impl("dequantize", TORCH_BOX(&dequantize));
+#ifdef IRIS_MATMULS
+  m.impl("matmul", TORCH_BOX(&matmul));
   m.impl("attention", TORCH_BOX(&attention));
 #endif
 #ifdef IRIS_GPU
@@ -246,7 +246,7 @@ IRIS_IMPLEMENT(IRIS_LIBRARY) {
   m.impl("normals", TORCH_BOX(&normals));
 #endif
 #ifdef IRIS_HOPPER
-  m.impl("gated_product", TORCH_BOX(&gated_product));
+  m.impl("gated_matmul", TORCH_BOX(&gated_matmul));
   m.impl("attention", TORCH_BOX(&attention));
 #endif
 }

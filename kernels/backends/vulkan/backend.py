@@ -13,19 +13,19 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from iris_cli.errors import IrisError
-from iris_cli.kernels import xoshiro
+from iris_cli.kernels.backends import xoshiro
+from iris_cli.kernels.backends.reference import TorchOps
+from iris_cli.kernels.backends.vulkan.adapters import adapters, describe
+from iris_cli.kernels.backends.vulkan.device import Device, Limits, buffer_size, spans
+from iris_cli.kernels.backends.vulkan.matmuls import DENSE, TILE, MatmulOps
 from iris_cli.kernels.contract import F32, Operand, Packed, Tensor, Weight
-from iris_cli.kernels.reference import TorchOps
-from iris_cli.kernels.vulkan.adapters import adapters, describe
-from iris_cli.kernels.vulkan.device import Device, Limits, buffer_size, spans
-from iris_cli.kernels.vulkan.products import DENSE, TILE, ProductOps
-from iris_cli.kernels.weights import Adapter, Matrix
+from iris_cli.kernels.weights import Lora, Matrix
 
 QUERIES = 64  # a workgroup's rows, in attention.wgsl
 WORKGROUP_BYTES = 22 << 10
 
 
-class VulkanOps(ProductOps):
+class VulkanOps(MatmulOps):
     name = "vulkan"
 
     def __init__(
@@ -37,7 +37,7 @@ class VulkanOps(ProductOps):
         limits: Limits | None = None,
     ) -> None:
         if quantize:
-            raise IrisError("the vulkan backend has no 8-bit products; leave out --quantize, or pass --backend cpu")
+            raise IrisError("the vulkan backend has no 8-bit matmuls; leave out --quantize, or pass --backend cpu")
         if dtype != F32:
             raise IrisError("the vulkan backend computes only in f32; pass --dtype f32, or --backend cpu")
         adapter = adapters()[device.index]
@@ -103,15 +103,15 @@ class VulkanOps(ProductOps):
             for rows in spans(len(part), self.gpu.limits.buffer // widest):
                 yield part[rows].map(stored) if isinstance(part, Packed) else dense(part[rows])
 
-        def factors(adapter: Adapter) -> Adapter:
-            left = dense(adapter.left) if adapter.window is None else send(adapter.left.float())
-            return replace(adapter, left=left, right=dense(adapter.right))
+        def factors(lora: Lora) -> Lora:
+            left = dense(lora.left) if lora.window is None else send(lora.left.float())
+            return replace(lora, left=left, right=dense(lora.right))
 
         bias = None if weight.bias is None else send(weight.bias[None].float())
         if weight.parts[0].ndim == 1:
             return Weight((send(weight.data[None].float()),), bias)
         parts = tuple(piece for part in weight.parts for piece in pieces(part))
-        return Weight(parts, bias, None, tuple(map(factors, weight.adapters)))
+        return Weight(parts, bias, None, tuple(map(factors, weight.loras)))
 
     def operand(self, rows: int, cols: int, weight: Weight) -> Operand:
         return self.empty(rows, cols)

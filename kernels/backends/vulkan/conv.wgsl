@@ -1,4 +1,4 @@
-// A product's input as the windows of a convolution: a row is an output pixel, and depth runs tap by tap.
+// A matmul's input as the windows of a convolution: a row is an output pixel, and depth runs tap by tap.
 // x holds p.height rows of a picture, a pixel to a row; the first window starts at row p.top and column p.left.
 
 fn tap(down: i32, across: i32, quad: i32) -> vec4u {

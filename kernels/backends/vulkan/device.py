@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from iris_cli.errors import IrisError
+from iris_cli.kernels.backends.vulkan.heap import spare_bytes
 from iris_cli.kernels.contract import F32, Tensor
-from iris_cli.kernels.vulkan.heap import spare_bytes
 
 SHADERS = Path(__file__).parent
 SLAB = 32 << 20  # bytes staged at a time

@@ -2,8 +2,8 @@
 
 import torch
 
+from iris_cli.kernels.backends.vulkan.device import Device, buffer_of, extent, spans
 from iris_cli.kernels.contract import Operand, Ops, Tensor, Update, Weight
-from iris_cli.kernels.vulkan.device import Device, buffer_of, extent, spans
 
 ROWS = 4  # to a workgroup, in each.wgsl and rows.wgsl
 SHARE = 256  # pixels that one thread sums

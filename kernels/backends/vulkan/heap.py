@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from iris_cli.errors import IrisError
-from iris_cli.kernels.vulkan.adapters import adapters
+from iris_cli.kernels.backends.vulkan.adapters import adapters
 
 # Each structure's sType, from vulkan_core.h.
 APPLICATION, INSTANCE, MEMORY, BUDGET = 0, 1, 1000059006, 1000237000

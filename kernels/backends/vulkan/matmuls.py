@@ -1,17 +1,17 @@
-"""The Vulkan ops that are products with a weight: linear layers with their adapters, and convolutions."""
+"""The Vulkan ops that are matmuls with a weight: linear layers with their LoRAs, and convolutions."""
 
 from collections.abc import Iterator
 
 import torch
 
+from iris_cli.kernels.backends.vulkan.device import spans
+from iris_cli.kernels.backends.vulkan.fused import FusedOps, each
 from iris_cli.kernels.contract import F32, FLAT, Operand, Packed, Tensor, Weight, Wrap
-from iris_cli.kernels.formats import FORMATS, IQ4_LEVELS, rotation_matrix
-from iris_cli.kernels.vulkan.device import spans
-from iris_cli.kernels.vulkan.fused import FusedOps, each
-from iris_cli.kernels.weights import Adapter
+from iris_cli.kernels.quant.formats import FORMATS, IQ4_LEVELS, rotation_matrix
+from iris_cli.kernels.weights import Lora
 
-TILE = 128  # a workgroup's rows and columns, in product.wgsl
-UNPACKED = 128 << 20  # bytes at a time, of a weight in a format that product.wgsl can't read
+TILE = 128  # a workgroup's rows and columns, in matmul.wgsl
+DEQUANTIZED = 128 << 20  # bytes at a time, of a weight in a format that matmul.wgsl can't read
 
 
 def _reader(fetch: str, decode: str) -> str:
@@ -21,7 +21,7 @@ def _reader(fetch: str, decode: str) -> str:
     )
 
 
-# How product.wgsl reads four neighbouring weights.
+# How matmul.wgsl reads four neighbouring weights.
 PAIRS = "vec4u(weight(row, quad), 0u, 0u)"
 DENSE = {
     F32: _reader("weight(row, quad)", "bitcast<vec4f>(bits)"),
@@ -46,7 +46,7 @@ def _words(x: Tensor) -> Tensor:
     return x.as_strided((len(x), x.shape[1] + -x.shape[1] % 4), x.stride()).view(torch.int32)
 
 
-class ProductOps(FusedOps):
+class MatmulOps(FusedOps):
     def _quads(self, x: Tensor, size: int, *, compact: bool = False) -> Tensor:
         """x as aligned vectors of 4, each run of `size` columns padded with zeros to whole ones."""
         if compact or (size | x.stride(0) | int(x.storage_offset())) % 4:
@@ -60,30 +60,30 @@ class ProductOps(FusedOps):
         limits = self.gpu.limits
         return min(self.gpu.rows_that_fit(*views), TILE * limits.groups, max(TILE, limits.work // (2 * TILE * depth)))
 
-    def unpack(self, packed: Packed, out: Tensor) -> Tensor:
+    def dequantize(self, packed: Packed, out: Tensor) -> Tensor:
         form, size, data = FORMATS[packed.format], packed.rotation, _words(packed.data)
         own = f"const F = {packed.format.upper()}; const VALUES = {form.values}u; const BYTES = {form.size}u;"
         read = {"data": data, "scales": self._or(packed.scales, 1)}
         read["run_scales"] = data if packed.run_scales is None else _words(packed.run_scales)
         plain = self.empty(*out.shape) if size else out
-        self._by_rows(("each.wgsl", "halves.wgsl", CONSTANTS, own, "unpack.wgsl"), {"out": plain}, read)
+        self._by_rows(("each.wgsl", "halves.wgsl", CONSTANTS, own, "dequantize.wgsl"), {"out": plain}, read)
         if size:
             turned = self.linear(plain.view(-1, size), Weight((self.upload(rotation_matrix(size)),)))
             self.copy(turned.view(out.shape), out)
         return out
 
     def _readable(self, weight: Weight) -> Iterator[tuple[str, Tensor, Tensor | None]]:
-        """The parts as product.wgsl takes them: the code that reads each, its words, and the scales of its rows."""
+        """The parts as matmul.wgsl takes them: the code that reads each, its words, and the scales of its rows."""
         for part in weight.parts:
             if not isinstance(part, Packed):
                 yield DENSE[part.dtype], part.flatten(1).view(torch.int32).unflatten(1, (-1, part.itemsize)), None
             elif part.format == "Q8_0" and not part.rotation:
                 yield "q8_0.wgsl", _words(part.data), part.scales
             else:
-                for rows in spans(len(part), min(UNPACKED, self.gpu.limits.buffer) // (4 * part.shape[1]), TILE):
-                    yield from self._readable(Weight((self.unpack(part[rows], self.empty(*part[rows].shape)),)))
+                for rows in spans(len(part), min(DEQUANTIZED, self.gpu.limits.buffer) // (4 * part.shape[1]), TILE):
+                    yield from self._readable(Weight((self.dequantize(part[rows], self.empty(*part[rows].shape)),)))
 
-    def _product(
+    def _matmul(
         self,
         source: str,
         x: Tensor,
@@ -104,7 +104,7 @@ class ProductOps(FusedOps):
                 read = {name: self.zero if term is None else term[:, cols] for name, term in terms.items()}
                 read["scales"] = self.one if scales is None else scales[span].view(1, -1)
                 self.gpu.launch(
-                    ("tiles.wgsl", "halves.wgsl", "product.wgsl", source, reader),
+                    ("tiles.wgsl", "halves.wgsl", "matmul.wgsl", source, reader),
                     (-(-len(out) // TILE), -(-count // TILE)),
                     {"out": out[:, cols]},
                     read | {"x": x.view(torch.int32), "weight": words[span]},
@@ -115,7 +115,7 @@ class ProductOps(FusedOps):
     def _linear(self, x: Tensor, weight: Weight, out: Tensor, *, adds: bool = False) -> Tensor:
         quads = self._quads(x, x.shape[1])
         for rows in spans(len(x), self._most_rows(x.shape[1], quads, out), TILE):
-            self._product("linear.wgsl", quads[rows], weight, out[rows], adds=adds)
+            self._matmul("linear.wgsl", quads[rows], weight, out[rows], adds=adds)
         return out
 
     def linear(self, x: Operand, weight: Weight, out: Tensor | None = None) -> Tensor:
@@ -123,19 +123,19 @@ class ProductOps(FusedOps):
         out = self.empty(len(x), weight.rows) if out is None else out
         x = self._apart(x, out)
         self._linear(x, weight, out)
-        for adapter in weight.adapters:
-            self._adapt(x, adapter, out[:, adapter.start : adapter.start + adapter.shape[0]])
+        for lora in weight.loras:
+            self._adapt(x, lora, out[:, lora.start : lora.start + lora.shape[0]])
         return out
 
-    def _adapt(self, x: Tensor, adapter: Adapter, out: Tensor) -> None:
-        left, right = adapter.left, Weight((adapter.right,))
-        if adapter.window is None:
+    def _adapt(self, x: Tensor, lora: Lora, out: Tensor) -> None:
+        left, right = lora.left, Weight((lora.right,))
+        if lora.window is None:
             self._linear(self.linear(x, right), Weight((left,)), out, adds=True)
             return
         runs = left.shape[1]
         y = self.linear(self._quads(x, x.shape[1] // runs, compact=True).view(len(x) * runs, -1), right)
         read = {"y": y.view(len(x), -1), "left": left.view(1, -1)}
-        self._by_rows(LOKR, {"out": out}, read, first=adapter.window.start, runs=runs, size=right.rows)
+        self._by_rows(LOKR, {"out": out}, read, first=lora.window.start, runs=runs, size=right.rows)
 
     def conv2d(
         self,
@@ -167,7 +167,7 @@ class ProductOps(FusedOps):
                 top = 0
             else:
                 seen, top = lines[max(top, 0) : bottom], min(top, 0)
-            self._product(
+            self._matmul(
                 "conv.wgsl",
                 seen.view(len(seen) * width, -1, 4),
                 weight,

@@ -1,4 +1,4 @@
-// A product's weight as GGUF stores Q8_0: blocks of an f16 scale and 32 signed bytes, so only every other one starts
+// A matmul's weight as GGUF stores Q8_0: blocks of an f16 scale and 32 signed bytes, so only every other one starts
 // on a word. The bits are the two words around four codes, the word with the scale, and the block's half of a word.
 
 fn fetch(row: i32, quad: i32) -> vec4u {

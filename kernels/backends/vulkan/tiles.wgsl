@@ -1,4 +1,4 @@
-// What products and attention share. 256 threads multiply two tiles that are 16 deep and up to 128 wide. Rows 0 to 15
+// What matmuls and attention share. 256 threads multiply two tiles that are 16 deep and up to 128 wide. Rows 0 to 15
 // of `tiles` are the left one and rows 16 to 31 the right one. The sums are never indexed by a variable, not even to
 // store them: that would move them out of registers, at a sixth of the speed. Loops are written out, because
 // wgpu guards each in a way that stops unrolling.

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 
 from iris_cli.kernels.contract import F32, Operand, Ops, Tensor, Update, columns
-from iris_cli.models.checkpoint import Layer, Table, Weights
-from iris_cli.models.family import Model, Scene
-from iris_cli.models.layout import Sources
+from iris_cli.models.families.model import Conditioning, Model
+from iris_cli.models.loading.checkpoint import Layer, Table, Weights
+from iris_cli.models.loading.layout import Sources
 from iris_cli.models.positions import grid_table, timestep_embedding
-from iris_cli.models.qwen3 import Qwen3
-from iris_cli.models.sampler import Velocity
-from iris_cli.models.vae import Vae
+from iris_cli.models.sampling.samplers import Velocity
+from iris_cli.models.text.qwen3 import Qwen3
+from iris_cli.models.vae.flux import Vae
 
 TEMPLATE = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 TEXT_LENGTH = 8192
@@ -97,19 +97,19 @@ class Flux3(Model):
         padding = min(-len(ids) % MULTIPLE, TEXT_LENGTH - len(ids))
         return self.text.encode(ops, weights, ids, [self.tokenizer.pad] * padding, PAD_POSITION)
 
-    def velocity(self, ops: Ops, weights: Weights, text: Tensor, scene: Scene) -> Velocity:
+    def velocity(self, ops: Ops, weights: Weights, text: Tensor, conditioning: Conditioning) -> Velocity:
         tables = [grid_table(((0,), (0,), (0,), range(len(text))), self.axes, self.theta)]
-        for index, (rows, cols) in enumerate(scene.grids()):
-            tables.append(grid_table(((0,), rows, cols, (-index,)), self.axes, self.theta, scene.wrap, PITCH))
+        for index, (rows, cols) in enumerate(conditioning.grids()):
+            tables.append(grid_table(((0,), rows, cols, (-index,)), self.axes, self.theta, conditioning.wrap, PITCH))
         rope = ops.upload(torch.cat(tables), F32)
-        start, end = len(text), len(text) + scene.rows * scene.cols
+        start, end = len(text), len(text) + conditioning.rows * conditioning.cols
         spans = {"text": slice(0, start), "image": slice(start, end)}
-        if scene.references:
+        if conditioning.references:
             spans["references"] = slice(end, len(rope))
 
         embedded = ops.empty(len(rope), self.width, dtype=F32)  # all but the image's rows
         ops.linear(text, weights.stem["text.embed"], embedded[:start])
-        for reference in scene.references:
+        for reference in conditioning.references:
             tokens = reference.flatten(0, 1)
             start, end = end, end + len(tokens)
             ops.linear(

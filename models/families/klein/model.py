@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 
 from iris_cli.kernels.contract import F32, Operand, Ops, Tensor, Update, columns
-from iris_cli.models.checkpoint import Layer, Table, Weights
-from iris_cli.models.config import Config
-from iris_cli.models.family import Model, Scene
-from iris_cli.models.layout import Sources, index_file
+from iris_cli.models.families.model import Conditioning, Model
+from iris_cli.models.loading.checkpoint import Layer, Table, Weights
+from iris_cli.models.loading.config import Config
+from iris_cli.models.loading.layout import Sources, index_file
 from iris_cli.models.positions import grid_table, timestep_embedding
-from iris_cli.models.qwen3 import Qwen3
-from iris_cli.models.sampler import Velocity
-from iris_cli.models.vae import Vae
+from iris_cli.models.sampling.samplers import Velocity
+from iris_cli.models.text.qwen3 import Qwen3
+from iris_cli.models.vae.flux import Vae
 
 TEMPLATE = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 TEXT_LENGTH = 512  # every prompt is padded to it, and the transformer attends to the padding
@@ -110,13 +110,15 @@ class Klein(Model):
     def encode_text(self, ops: Ops, weights: Weights, ids: Sequence[int]) -> Tensor:
         return self.text.encode(ops, weights, ids, [self.tokenizer.pad] * (TEXT_LENGTH - len(ids)))
 
-    def velocity(self, ops: Ops, weights: Weights, text: Tensor, scene: Scene) -> Velocity:
+    def velocity(self, ops: Ops, weights: Weights, text: Tensor, conditioning: Conditioning) -> Velocity:
         tables = [grid_table(((0,), (0,), (0,), range(len(text))), self.axes, self.theta)]
-        for index, (rows, cols) in enumerate(scene.grids()):
-            tables.append(grid_table(((REFERENCE_TIME * index,), rows, cols, (0,)), self.axes, self.theta, scene.wrap))
+        for index, (rows, cols) in enumerate(conditioning.grids()):
+            tables.append(
+                grid_table(((REFERENCE_TIME * index,), rows, cols, (0,)), self.axes, self.theta, conditioning.wrap)
+            )
         rope = ops.upload(torch.cat(tables), F32)
         embedded = ops.linear(text, weights.stem["text_in"], ops.empty(len(text), self.width, dtype=F32))
-        references = [reference.flatten(0, 1) for reference in scene.references]
+        references = [reference.flatten(0, 1) for reference in conditioning.references]
         return lambda latent, sigma, _: Forward(self, ops, rope).run(weights, embedded, latent, references, sigma)
 
 

@@ -6,21 +6,21 @@ from itertools import islice
 import torch
 
 from iris_cli.kernels.contract import F32, Operand, Ops, Tensor, Update, Weight, columns
-from iris_cli.models import noise, schedules
-from iris_cli.models.checkpoint import Layer, Table, Weights
-from iris_cli.models.family import Model, Scene
-from iris_cli.models.layout import Sources
+from iris_cli.models.families.model import Conditioning, Model
+from iris_cli.models.loading.checkpoint import Layer, Table, Weights
+from iris_cli.models.loading.layout import Sources
 from iris_cli.models.positions import grid_table, timestep_embedding
-from iris_cli.models.qwen3 import Qwen3
-from iris_cli.models.sampler import Velocity
-from iris_cli.models.vae import Vae
+from iris_cli.models.sampling import noise, schedules
+from iris_cli.models.sampling.samplers import Velocity
+from iris_cli.models.text.qwen3 import Qwen3
+from iris_cli.models.vae.flux import Vae
 
 TEMPLATE = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 TEXT_LENGTH = 512
 MULTIPLE = 32  # image and caption are each padded to it with a learned token, which is attended to
 HEAD_EPS, LAST_EPS = 1e-5, 1e-6
 TURBO_SHIFT, BASE_SHIFT = 3.0, 6.0
-# Real weights overflow f16 in these two products. An RMS norm follows each, so their inputs can be scaled down freely.
+# Real weights overflow f16 in these two matmuls. An RMS norm follows each, so their inputs can be scaled down freely.
 F16_SCALES = {"attention_out": 1 / 16, "mlp_out": 1 / 128}
 
 
@@ -30,7 +30,7 @@ def stem_table(d: int, patch: int, text: int, time: int, modulated: Iterable[str
         "text_in": {"cap_embedder.1": (d, text)},
         "time_in": {"t_embedder.mlp.0": (1024, 256)},
         "time_out": {"t_embedder.mlp.2": (time, 1024)},
-        "modulation": {f"{block}.adaLN_modulation.0": (4 * d, time) for block in modulated},  # one product a step
+        "modulation": {f"{block}.adaLN_modulation.0": (4 * d, time) for block in modulated},  # one matmul a step
         "last_modulation": {"all_final_layer.2-1.adaLN_modulation.1": (d, time)},
         "out": {"all_final_layer.2-1.linear": (patch, d)},
     }
@@ -105,9 +105,9 @@ class ZImage(Model):
     def encode_text(self, ops: Ops, weights: Weights, ids: Sequence[int]) -> Tensor:
         return self.text.encode(ops, weights, ids)
 
-    def velocity(self, ops: Ops, weights: Weights, text: Tensor, scene: Scene) -> Velocity:
+    def velocity(self, ops: Ops, weights: Weights, text: Tensor, conditioning: Conditioning) -> Velocity:
         stem, padded = weights.stem, len(text) + -len(text) % MULTIPLE
-        image = grid_table(((padded + 1,), *scene.grids()[0]), self.axes, self.theta, scene.wrap)
+        image = grid_table(((padded + 1,), *conditioning.grids()[0]), self.axes, self.theta, conditioning.wrap)
         origin = grid_table(((0,), (0,), (0,)), self.axes, self.theta).expand(-len(image) % MULTIPLE, -1)
         caption = grid_table((range(1, padded + 1), (0,), (0,)), self.axes, self.theta)
         rope = ops.upload(torch.cat([image, origin, caption]), F32)

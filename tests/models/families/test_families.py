@@ -7,19 +7,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from checkpoints import TRANSFORMER, hollow_copy, placed, rewrite
 from helpers import BACKENDS, SHARED, needs_shared, photo, pixels, relative_error
 from measure import psnr
 from PIL import Image
 from random_model import load_diffusers
-from test_checkpoints import TRANSFORMER, hollow_copy, rewrite
-from test_klein import placed
 
 from iris_cli import IrisError, Pipeline, Request
 from iris_cli.kernels.backends import open_backend
 from iris_cli.kernels.contract import FLAT
-from iris_cli.models import tiling, zimage
-from iris_cli.models.family import Scene, open_model
-from iris_cli.models.tokenizer import Tokenizer
+from iris_cli.models.families.model import Conditioning, open_model
+from iris_cli.models.families.zimage import model as zimage
+from iris_cli.models.text.tokenizer import Tokenizer
+from iris_cli.models.vae import tiling
 
 
 @pytest.fixture(params=BACKENDS)
@@ -45,7 +45,7 @@ def test_zimage_networks(made, backend):
 
     latent = torch.randn(6, 10, 16)
     want = -oracle.transformer([latent.permute(2, 0, 1)[:, None]], torch.tensor([0.4]), [text]).sample[0][:, 0]
-    velocity = model.velocity(ops, placed(ops, model.transformer), ops.upload(text), Scene(3, 5, FLAT))
+    velocity = model.velocity(ops, placed(ops, model.transformer), ops.upload(text), Conditioning(3, 5, FLAT))
     got = ops.unpatchify(velocity(ops.patchify(ops.upload(latent)).flatten(0, 1), 0.6, 0.0).view(3, 5, -1))
     assert relative_error(got, want.permute(1, 2, 0)) <= 1e-4
 
@@ -87,7 +87,7 @@ def test_flux3_networks(made, backend, distilled):
     )
     target = torch.tensor([0.2]) if distilled else None
     want = oracle.transformer(tokens, text, torch.tensor([0.6]), *ids, target_timestep=target).sample[0]
-    velocity = model.velocity(ops, placed(ops, model.transformer), ops.upload(text[0]), Scene(3, 5, FLAT))
+    velocity = model.velocity(ops, placed(ops, model.transformer), ops.upload(text[0]), Conditioning(3, 5, FLAT))
     assert relative_error(velocity(ops.upload(tokens[0]), 0.6, 0.2), want) <= 1e-4
 
 

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from checkpoints import placed
 from diffusers import AutoencoderKLFlux2, FlowMatchEulerDiscreteScheduler, Flux2KleinPipeline, Flux2Transformer2DModel
 from helpers import BACKENDS, SHARED, edit_json, needs_shared, photo, pixels, relative_error
 from measure import psnr
@@ -14,9 +15,8 @@ from transformers import AutoTokenizer, Qwen3Config, Qwen3ForCausalLM
 from iris_cli import Pipeline, Request
 from iris_cli.kernels.backends import open_backend
 from iris_cli.kernels.contract import FLAT
-from iris_cli.models import tiling
-from iris_cli.models.checkpoint import Weights
-from iris_cli.models.family import Scene, open_model
+from iris_cli.models.families.model import Conditioning, open_model
+from iris_cli.models.vae import tiling
 
 
 def drawn(oracle, prompt, width, height, seed=1, steps=4, guidance=1.0, **options):
@@ -25,13 +25,6 @@ def drawn(oracle, prompt, width, height, seed=1, steps=4, guidance=1.0, **option
     return oracle(
         prompt=prompt, num_inference_steps=steps, guidance_scale=guidance, generator=generator, **size, **options
     ).images[0]
-
-
-def placed(ops, weights):
-    def place(layer):
-        return {name: ops.place(weight) for name, weight in layer.items()}
-
-    return Weights(place(weights.stem), [place(block) for block in weights.blocks])
 
 
 @pytest.fixture(params=BACKENDS)
@@ -49,7 +42,7 @@ def test_each_network(small, oracle, backend):
     latent = torch.randn(1, 128, 3, 5)
     tokens = oracle._pack_latents(latent)
     want = oracle.transformer(tokens, text, torch.tensor([0.6]), oracle._prepare_latent_ids(latent), text_ids).sample
-    velocity = model.velocity(ops, placed(ops, model.transformer), ops.upload(text[0]), Scene(3, 5, FLAT))
+    velocity = model.velocity(ops, placed(ops, model.transformer), ops.upload(text[0]), Conditioning(3, 5, FLAT))
     assert relative_error(velocity(ops.upload(tokens[0]), 0.6, 0.0), want[0]) <= 1e-4
 
     for half, x, reference in (

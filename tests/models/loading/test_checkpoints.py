@@ -1,27 +1,16 @@
 import json
 import math
 import shutil
-import struct
 
 import pytest
 import torch
-from helpers import SHARED, edit_json, needs_shared
+from checkpoints import KEY, TRANSFORMER, hollow_copy, rewrite
+from helpers import JSON, edit_json, needs_shared
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file, save_file
 
 from iris_cli import IrisError, Notice, Pipeline
-from iris_cli.models.family import open_model
-
-TRANSFORMER = "transformer/diffusion_pytorch_model.safetensors"
-KEY = "transformer_blocks.1.attn.to_k.weight"
-
-
-def rewrite(path, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    change(tensors)
-    path.unlink()
-    save_file(tensors, path)
+from iris_cli.models.families.model import open_model
 
 
 @pytest.mark.parametrize(
@@ -88,11 +77,6 @@ def fuzzed(small, tmp_path_factory):
     return shutil.copytree(small, tmp_path_factory.mktemp("fuzzed") / "model")
 
 
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4), st.lists, max_leaves=4
-)
-
-
 @given(st.sampled_from(["transformer", "text_encoder", "vae"]), JSON, st.data())
 def test_any_config_value_loads_or_gets_one_line(small, fuzzed, part, value, data):
     original = json.loads((small / part / "config.json").read_text())
@@ -105,38 +89,6 @@ def test_any_config_value_loads_or_gets_one_line(small, fuzzed, part, value, dat
         assert "\n" not in str(error)
     finally:
         shutil.copy(small / part / "config.json", fuzzed / part)
-
-
-def key_list(name):
-    return json.loads((SHARED / "keys" / f"{name}.json").read_bytes())
-
-
-def write_hollow(path, keys):
-    """A safetensors file whose data is one hole, so it takes no disk."""
-    header, end = {}, 0
-    for name, entry in keys.items():
-        dtype = "I64" if name.endswith("tracked") else entry.get("dtype") or "BF16"
-        size = {"I64": 8, "F32": 4, "BF16": 2}.get(dtype, 1)
-        start, end = end, end + size * math.prod(entry["shape"])
-        header[name] = {"dtype": dtype, "shape": entry["shape"], "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        file.truncate(8 + len(text) + end)
-    return path
-
-
-def hollow_copy(repo, folder, *key_lists):
-    for source in (SHARED / "configs" / repo).rglob("*.json"):
-        target = folder / source.relative_to(SHARED / "configs" / repo)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, target)
-    shutil.copyfile(SHARED / "tokenizer/tokenizer.json", folder / "tokenizer/tokenizer.json")
-    files = (TRANSFORMER, "text_encoder/model.safetensors", "vae/diffusion_pytorch_model.safetensors")
-    for name, keys in zip(files, key_lists, strict=True):
-        write_hollow(folder / name, key_list(keys))
-    return folder
 
 
 @needs_shared

@@ -1,4 +1,4 @@
-"""One adapter, in every trainer's naming, gives the image of the weights with its change merged in."""
+"""One LoRA, in every trainer's naming, gives the image of the weights with its change merged in."""
 
 import json
 import shutil
@@ -7,6 +7,7 @@ from pathlib import Path
 import foreign
 import pytest
 import torch
+from checkpoints import RANK, RULES, draw, equivalent, factors, key_list, kohya_names, write_hollow
 from helpers import BACKENDS, needs_shared, needs_vnni, pixels
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,27 +15,10 @@ from measure import psnr
 from peft import LoraConfig
 from peft.utils import get_peft_model_state_dict
 from random_model import load_diffusers
-from test_checkpoints import key_list, write_hollow
-from test_single_files import RULES, draw, equivalent
 
 from iris_cli import IrisError, Pipeline, Request
-from iris_cli.assembly import parse_lora
-from iris_cli.models import lora, single_file
-
-RANK = 4
-
-
-def factors(tensors, seed=0):
-    """An up and a down matrix for every linear layer."""
-    torch.manual_seed(seed)
-    return {
-        name.removesuffix(".weight"): (
-            0.1 * torch.randn(len(w), RANK),
-            torch.randn(RANK, w.shape[1]) / w.shape[1] ** 0.5,
-        )
-        for name, w in tensors.items()
-        if w.ndim == 2 and name.endswith(".weight")
-    }
+from iris_cli.hub.assembly import parse_lora
+from iris_cli.models.loading import lora, single_file
 
 
 def merged(tensors, changes):
@@ -49,16 +33,7 @@ def peft_names(pairs, prefix, infix=""):
     }
 
 
-def kohya_names(pairs, prefix="lora_unet_"):
-    """With an alpha of half the rank."""
-    tensors = {}
-    for name, (up, down) in pairs.items():
-        own = {"lora_up.weight": 2 * up, "lora_down.weight": down, "alpha": torch.tensor(RANK / 2).bfloat16()}
-        tensors |= {f"{prefix}{name.replace('.', '_')}.{end}": tensor for end, tensor in own.items()}
-    return tensors
-
-
-def one_adapter(original, rules):
+def one_lora(original, rules):
     """The same change under the single file's fused names and under diffusers'."""
     single = foreign.convert(original, rules)
     fused = factors(single)
@@ -73,14 +48,14 @@ def one_adapter(original, rules):
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 @pytest.mark.parametrize("family", RULES)
-def test_every_dialect_of_lora(made, family, backend):
+def test_every_key_map_of_lora(made, family, backend):
     folder = made(family)[0]
     original = foreign.read(folder, "transformer")
-    fused, split = one_adapter(original, RULES[family])
+    fused, split = one_lora(original, RULES[family])
     changes = {name: up @ down for name, (up, down) in split.items()}
     want = draw(equivalent(folder, "transformer", merged(original, changes)), backend)
     assert psnr(draw(folder, backend), want) < 40
-    for dialect, tensors in {
+    for key_map, tensors in {
         "diffusers": peft_names(split, "transformer."),
         "peft": peft_names(split, "base_model.model.transformer.", ".default"),
         "ai-toolkit": peft_names(fused, "diffusion_model."),
@@ -88,7 +63,7 @@ def test_every_dialect_of_lora(made, family, backend):
         "kohya, split": kohya_names(split, "lora_unet__"),
         "both": peft_names(split | fused, "diffusion_model."),
     }.items():
-        assert psnr(draw(folder, backend, lora=[foreign.write(tensors, dialect)]), want) >= 60, dialect
+        assert psnr(draw(folder, backend, lora=[foreign.write(tensors, key_map)]), want) >= 60, key_map
 
 
 @pytest.mark.parametrize("family", RULES)
@@ -109,7 +84,7 @@ def test_lokr(made, family, fused):
     assert psnr(draw(folder, lora=foreign.write(tensors, "lokr")), want) >= 60 > psnr(draw(folder), want)
 
 
-def test_an_adapter_that_diffusers_saved(small):
+def test_a_lora_that_diffusers_saved(small):
     oracle = load_diffusers(small, "cpu", torch.float32)
     targets, pattern = ["to_q", "to_out.0", "to_qkv_mlp_proj"], {"to_q": 9}
     config = LoraConfig(
@@ -153,7 +128,7 @@ def test_a_change_far_below_a_quantisation_step_counts(small, backend):
 
 
 @pytest.mark.parametrize("backend", [pytest.param("cpu", marks=needs_vnni), BACKENDS[2]])
-def test_with_quantised_products(small, backend):
+def test_with_quantised_matmuls(small, backend):
     file = foreign.write(kohya_names(factors(foreign.read(small, "transformer"))), "a")
     request, quantize = (
         Request("a red cat", width=64, height=64, steps=2, seed=1),
@@ -163,7 +138,7 @@ def test_with_quantised_products(small, backend):
     assert psnr(got, draw(small, lora=[file])) >= psnr(got, draw(small)) + 10
 
 
-def test_replay_and_resume_know_the_adapter(iris, small):
+def test_replay_and_resume_know_the_lora(iris, small):
     foreign.write(kohya_names(factors(foreign.read(small, "transformer"))), "style.safetensors")
     Path("rows.txt").write_text("a cat\n")
     batch = ("-f", "rows.txt", "-s", 1, "-S", 1, "-o", "out/", "--resume", "--lora")
@@ -184,8 +159,8 @@ def test_refusals(iris, small, made):
         (good | {"transformer.proj_out.dora_scale": up}, ["proj_out.dora_scale"]),
         (peft_names({"transformer_blocks.2.attn.to_q": (up, down)}, ""), ["transformer_blocks.2.attn.to_q"]),
         (peft_names({"img_in": (up, down)}, ""), ["img_in", "[128, 256]", "[256, 128]"]),
-        (peft_names({"proj_out": (up, down[:2])}, ""), ["proj_out", "don't make an adapter"]),
-        ({"proj_out.lora_A.weight": down}, ["proj_out", "don't make an adapter"]),
+        (peft_names({"proj_out": (up, down[:2])}, ""), ["proj_out", "don't make a LoRA"]),
+        ({"proj_out.lora_A.weight": down}, ["proj_out", "don't make a LoRA"]),
         (kohya_names(factors(foreign.read(made("zimage")[0], "transformer"))), ["made for this model"]),
     ):
         iris("--lora", foreign.write(tensors, "bad.sft"), "-p", "a cat").refused(1, "bad.sft", *words)
@@ -220,16 +195,16 @@ def test_any_scale_parses_or_gets_one_line(named, scale, text):
         ("lora_zimage_aitoolkit.blocks0_29", "zimage"),
     ],
 )
-def test_real_adapters_match_their_model_and_no_other(keys, model):
-    adapter = lora.Lora(write_hollow(Path("a"), key_list(keys)), 1.0)
+def test_real_loras_match_their_model_and_no_other(keys, model):
+    file = lora.LoraFile(write_hollow(Path("a"), key_list(keys)), 1.0)
     for other in ("klein4b", "klein9b", "zimage"):
         listed = key_list(f"{other}_diffusers.full_derived").items()
         shapes = {
             name.removesuffix(".weight"): tuple(each["shape"]) for name, each in listed if len(each["shape"]) == 2
         }
-        dialect = single_file.dialect(other.rstrip("49b"))
+        key_map = single_file.key_map(other.rstrip("49b"))
         if other == model:
-            assert len(adapter.adapters(shapes, dialect)) >= len(adapter.modules) > 0
+            assert len(file.loras(shapes, key_map)) >= len(file.modules) > 0
         else:
             with pytest.raises(IrisError, match="made for this model"):
-                adapter.adapters(shapes, dialect)
+                file.loras(shapes, key_map)

@@ -11,6 +11,7 @@ import foreign
 import gguf
 import pytest
 import torch
+from checkpoints import GGUF_TYPES, RULES, draw, equivalent, key_list, mixed_types, write_hollow
 from diffusers.loaders import single_file_utils as converters
 from foreign import BFL, COMFY_ZIMAGE, LDM, LLAMA_CPP
 from helpers import BACKENDS, SHARED, needs_shared, photo, pixels
@@ -18,34 +19,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from measure import psnr
 from random_model import SMALL, random_pipeline
-from test_checkpoints import key_list, write_hollow
 
 from iris_cli import IrisError, Pipeline, Request
 from iris_cli.kernels.backends import open_backend
-from iris_cli.kernels.formats import FORMATS, Packed
-from iris_cli.models import storage
-
-RULES = {"klein": BFL, "zimage": COMFY_ZIMAGE}
-GGUF_TYPES = [name for name in FORMATS if name.isupper()]
-
-
-def draw(model, backend="cpu", init=None, **parts):
-    request = Request("a red cat", width=64, height=64, steps=2, seed=1, init=init)
-    return Pipeline(model, backend=backend, dtype="f32", **parts).generate(request).image
-
-
-def equivalent(folder, part, tensors):
-    """A copy of the folder with these plain tensors for one part."""
-    copy = Path(shutil.copytree(folder, "equivalent", dirs_exist_ok=True))
-    foreign.write(tensors, copy / part / f"{foreign.STEMS[part]}.safetensors")
-    return copy
-
-
-def mixed_types(name, tensor):
-    if tensor.ndim == 1:
-        return "BF16" if "q" in name else "F32"
-    fitting = [kind for kind in GGUF_TYPES if tensor.shape[1] % FORMATS[kind].values == 0] + ["F16"]
-    return fitting[sum(name.encode()) % len(fitting)]
+from iris_cli.kernels.quant.formats import Packed
+from iris_cli.models.loading import storage
 
 
 @pytest.mark.parametrize("family", RULES)
@@ -124,7 +102,7 @@ def test_each_gguf_type_against_the_packages_own_dequantiser(backend, kind):
     matrix = torch.randn(7, 768, generator=torch.manual_seed(0))
     want = foreign.write_gguf({"w": matrix}, "w.gguf", lambda *_: kind)["w"]
     packed, ops = storage.read(Path("w.gguf")).tensors["w"], open_backend(backend, None, "f32", print)
-    got = ops.unpack(packed.map(lambda data: data.to(ops.device)), ops.empty(7, 768))
+    got = ops.dequantize(packed.map(lambda data: data.to(ops.device)), ops.empty(7, 768))
     torch.testing.assert_close(got.cpu(), want, rtol=1e-6, atol=1e-6)
 
 

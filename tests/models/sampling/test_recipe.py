@@ -12,9 +12,10 @@ from measure import psnr
 from iris_cli import Request
 from iris_cli.kernels.backends import open_backend
 from iris_cli.kernels.contract import Wrap
-from iris_cli.models import klein, noise, schedules
+from iris_cli.models.families.klein import model as klein
 from iris_cli.models.positions import axis_table, grid_table
-from iris_cli.models.tokenizer import Tokenizer
+from iris_cli.models.sampling import noise, schedules
+from iris_cli.models.text.tokenizer import Tokenizer
 
 
 @needs_shared

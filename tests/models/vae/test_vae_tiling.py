@@ -1,14 +1,14 @@
 import pytest
 import torch
+from checkpoints import placed
 from helpers import BACKENDS, photo, relative_error
 from measure import psnr
-from test_klein import placed
 
 from iris_cli import Request
 from iris_cli.kernels.backends import open_backend
 from iris_cli.kernels.contract import Wrap
-from iris_cli.models import tiling
-from iris_cli.models.family import open_model
+from iris_cli.models.families.model import open_model
+from iris_cli.models.vae import tiling
 
 WRAPS = [Wrap(), Wrap(y=True), Wrap(x=True), Wrap(True, True)]
 

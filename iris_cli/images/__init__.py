@@ -1,0 +1,1 @@
+"""Reading and writing pictures, fitting them to the canvas, their metadata, and replay."""

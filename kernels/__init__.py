@@ -1,0 +1,1 @@
+"""The op contract, and the backends that implement it."""

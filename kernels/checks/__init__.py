@@ -1,0 +1,1 @@
+"""The op cases that every backend must pass."""

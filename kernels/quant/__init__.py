@@ -1,0 +1,1 @@
+"""Quantised formats: those that files store, and those that `--quantize` makes."""

@@ -1,0 +1,1 @@
+"""What kernels run on: devices, their memory, building, and prefetching weights."""

@@ -1,0 +1,1 @@
+"""The networks, written once against the op contract, and the files that they are loaded from."""

@@ -1,0 +1,1 @@
+"""Reading safetensors, GGUF, single files and LoRAs."""

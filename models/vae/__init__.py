@@ -1,0 +1,1 @@
+"""Autoencoders, and running them in tiles."""
