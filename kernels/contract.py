@@ -5,10 +5,12 @@ contiguous [height, width, channels] tensor. Per-channel vectors are f32 matrice
 accumulation are f32 whatever the storage type.
 """
 
+import copy
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ import torch
 from numpy.typing import NDArray
 
 from iris_cli.kernels.quant.formats import Packed as Packed
+from iris_cli.kernels.weights import Lora
 from iris_cli.kernels.weights import Weight as Weight
 
 Tensor = torch.Tensor
@@ -61,31 +64,31 @@ class Update(NamedTuple):
 FLAT = Wrap()
 
 
-class Ops(ABC):
-    """One backend on one device. `dtype` is the type of matrix inputs, and of results unless `out` says otherwise."""
+class Device(ABC):
+    """A device's memory and its clock."""
 
-    name: str
-    device: torch.device
-    dtype: torch.dtype
-    quantize: str | None  # fp8 or int8
     largest = 2**63  # bytes of one tensor
+
+    def __init__(self, address: torch.device) -> None:
+        self.address, self.type = address, address.type
+
+    def __str__(self) -> str:
+        return str(self.address)
 
     @property
     def threaded(self) -> bool:
-        """Whether `place` and `wait` may run on one thread while another computes."""
-        return False
-
-    # Memory and time
+        """Whether one thread may upload and wait while another computes."""
+        return self.type in ("cpu", "cuda")
 
     @abstractmethod
     def active(self) -> AbstractContextManager[Any]:
-        """The context that all other calls run in."""
+        """The context that all other calls, and all ops, run in."""
 
     @abstractmethod
-    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor: ...
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 
     @abstractmethod
-    def upload(self, host: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    def upload(self, host: Tensor, dtype: torch.dtype) -> Tensor:
         """A device copy of a host tensor."""
 
     @abstractmethod
@@ -93,31 +96,67 @@ class Ops(ABC):
         """A host copy, of the same type."""
 
     @abstractmethod
+    def free_memory(self) -> int:
+        """The bytes that could still be allocated."""
+
+    def empty_cache(self) -> None:
+        """Hand back the allocator's unused segments, lest a lasting weight settle in the middle of a large one."""
+
+    def synchronize(self) -> None:
+        """Wait for all queued work."""
+
+    def record_event(self) -> Any:
+        """A point in the device's queue of work. A device without events of its own finishes the queue first."""
+        self.synchronize()
+        return time.perf_counter()
+
+    def wait(self, event: Any) -> None:
+        """Return once the device has reached the event."""
+
+    def seconds(self, start: Any, end: Any) -> float:
+        """The device time between two events, once it has reached both."""
+        return float(end - start)
+
+
+class Ops(ABC):
+    """One backend's arithmetic. `dtype` is the type of matrix inputs, and of results unless `out` says otherwise."""
+
+    name: str
+    device: Device
+    dtype: torch.dtype
+    quantize: str | None  # fp8 or int8
+    fused = True  # else ops make f32 copies of their inputs, which a memory plan must allow for
+
+    # Operands, in the forms that this backend computes with
+
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.device.empty(shape, dtype or self.dtype)
+
+    def upload(self, host: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return self.device.upload(host, dtype or self.dtype)
+
+    def without_f16(self) -> "Ops":
+        """The same backend, in f32 if it was in f16: for networks whose activations outgrow f16's range."""
+        if self.dtype != torch.float16:
+            return self
+        wide = copy.copy(self)
+        wide.dtype = F32
+        return wide
+
+    @abstractmethod
     def place(self, weight: Weight, *, lossy: bool = False) -> Weight:
         """A host weight in the form that this backend computes with. `lossy` lets `quantize` apply to it."""
 
     @abstractmethod
     def footprint(self, weight: Weight, *, lossy: bool = False) -> int:
-        """The bytes that `place` would take of `free_memory`."""
+        """The bytes that `place` would take of the device's memory."""
 
-    @abstractmethod
-    def free_memory(self) -> int:
-        """The bytes that could still be allocated."""
+    def place_lora(self, lora: Lora) -> Lora:
+        return replace(lora, left=self.upload(lora.left), right=self.upload(lora.right))
 
-    @abstractmethod
     def operand(self, rows: int, cols: int, weight: Weight) -> Operand:
         """An empty input for a matmul with this weight, so that a norm or SwiGLU can quantise as it writes."""
-
-    @abstractmethod
-    def mark(self) -> Any:
-        """A point in the device's queue of work."""
-
-    @abstractmethod
-    def wait(self, mark: Any) -> None: ...
-
-    @abstractmethod
-    def seconds(self, start: Any, end: Any) -> float:
-        """The device time between two marks, once it has reached both."""
+        return self.empty(rows, cols)
 
     # Matrices
 

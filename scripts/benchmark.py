@@ -116,7 +116,7 @@ class Benchmark:
         x = ops.upload(latent)
 
         def work() -> torch.Tensor:
-            with ops.active():
+            with ops.device.active():
                 return tiling.run(ops, self.iris._model.vae, weights, x, FLAT, tile)
 
         return work

@@ -36,7 +36,7 @@ def rooflines() -> None:
     }
     print(", ".join(f"{value / 1e12:.2f} T{unit}/s" for unit, value in ceilings.items()))
     ops = open_backend("cuda", None, "bf16", print)
-    with ops.active():
+    with ops.device.active():
         for case, amount, unit in FULL_SIZE:
             taken = seconds(case.make(Bench(ops))[0])
             print(f"{case.name:<48}{1e6 * taken:8.0f} us {amount / taken / ceilings[unit]:5.0%} of the {unit} ceiling")

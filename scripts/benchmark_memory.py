@@ -27,7 +27,7 @@ from safetensors.torch import load_file
 
 from iris_cli import Event, Notice, Pipeline, Request
 from iris_cli.engine.memory_plan import GIB
-from iris_cli.kernels.runtime.memory import cap
+from iris_cli.kernels.runtime.device import cap_memory
 
 CUDA = torch.device("cuda", 0)
 CAPS = (4, 8)
@@ -35,7 +35,7 @@ CAPS = (4, 8)
 
 def limit(gib: float) -> None:
     release()
-    cap(CUDA, gib * GIB)
+    cap_memory(CUDA, gib * GIB)
 
 
 def within(folder: Path, gib: float) -> float:

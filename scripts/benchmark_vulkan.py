@@ -35,11 +35,11 @@ class GpuBench(Bench):
 def seconds(ops: Ops, work: Callable[[], object], runs: int = 8) -> float:
     """By the host's clock, so with the cost of launching."""
     for _ in range(2):
-        ops.wait(ops.mark())
+        ops.device.wait(ops.device.record_event())
         began = time.perf_counter()
         for _ in range(runs):
             work()
-        ops.wait(ops.mark())
+        ops.device.wait(ops.device.record_event())
     return (time.perf_counter() - began) / runs
 
 
@@ -57,7 +57,7 @@ def matmul(vulkan: Ops, cuda: Ops, rows: int, depth: int, cols: int) -> None:
         weight = vulkan.place(Weight((part,)))
         taken = seconds(vulkan, lambda: vulkan.linear(ours, weight, out))
         (exact,) = Weight((part,)).map(lambda each: each.cuda()).parts
-        assert error(vulkan.download(out[-200:]), x[-200:] @ exact.float().T) < 1e-5
+        assert error(vulkan.device.download(out[-200:]), x[-200:] @ exact.float().T) < 1e-5
         return f"{theirs / taken:.2f}"
 
     picks = [row % 61 for row in range(cols)]
@@ -80,7 +80,7 @@ def kernels() -> None:
         run, wanted = case.make(GpuBench(vulkan))
         got = run()[0]
         assert isinstance(got, Tensor)
-        wrong, taken = error(vulkan.download(got), wanted[0]), seconds(vulkan, run, 4)
+        wrong, taken = error(vulkan.device.download(got), wanted[0]), seconds(vulkan, run, 4)
         rate = f"{amount / taken / 1e12:5.1f} TFLOP/s" if unit == "FLOP" else ""
         print(f"{case.name:<44}error {wrong:.0e} {1000 * taken:7.2f} ms {rate}", flush=True)
 

@@ -16,7 +16,7 @@ from iris_cli.events import Notice, Preview
 from iris_cli.images.canvas import Frame
 from iris_cli.kernels.backends.reference import TorchOps
 from iris_cli.kernels.contract import F32, FLAT, Ops, Tensor, Wrap
-from iris_cli.kernels.runtime.memory import is_exhaustion
+from iris_cli.kernels.runtime.device import is_out_of_memory
 from iris_cli.models.families.model import Conditioning
 from iris_cli.models.loading.checkpoint import Layer, Weights
 from iris_cli.models.sampling import circular, samplers, schedules
@@ -40,7 +40,7 @@ class Generation:
             try:
                 return work()
             except (RuntimeError, MemoryError) as error:
-                if not is_exhaustion(error):
+                if not is_out_of_memory(error):
                     raise
             gc.collect()  # the failed attempt's tensors
             if not self.placement.shrink(self.timeline):
@@ -139,7 +139,7 @@ class Generation:
             return {name: host.place(weight) for name, weight in layer.items()}
 
         weights = Weights(placed(decoder.stem), [placed(block) for block in decoder.blocks])
-        return self._picture(weights, self.ops.download(latent), host)
+        return self._picture(weights, self.ops.device.download(latent), host)
 
     def _picture(self, decoder: Weights, latent: Tensor, host: Ops | None = None) -> Image.Image:
         ops, vae = host or self.placement.vae_ops, self.model.vae

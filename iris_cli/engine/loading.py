@@ -76,7 +76,7 @@ def open_pipeline(setup: ModelSettings, on_event: Callback, record: "Record | No
     from iris_cli.engine.memory_plan import GIB
     from iris_cli.engine.pipeline import Pipeline
     from iris_cli.kernels.backends import find_device
-    from iris_cli.kernels.runtime import memory
+    from iris_cli.kernels.runtime.device import cap_memory
 
     def emit(event: Event) -> None:
         if not (setup.no_license_info and isinstance(event, Notice) and event.topic == "license"):
@@ -99,7 +99,7 @@ def open_pipeline(setup: ModelSettings, on_event: Callback, record: "Record | No
         **setup.parts,
     )
     if setup.max_memory is not None and pipeline.origin.device == "cuda":
-        memory.cap(find_device(device), setup.max_memory * GIB)  # it binds the whole process, so only commands set it
+        cap_memory(find_device(device), setup.max_memory * GIB)  # it binds the whole process, so only commands set it
     if pipeline.origin.device != "cpu" and not setup.blas_threads:
         torch.set_num_threads(1)  # the host's tensors are small, and a team of threads stalls behind the saving ones
     return pipeline

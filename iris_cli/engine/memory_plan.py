@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from iris_cli.kernels.backends import without_f16
 from iris_cli.kernels.contract import Ops
 from iris_cli.kernels.runtime.prefetch import AHEAD
 from iris_cli.models.families.model import Model
@@ -59,7 +58,10 @@ def plan(model: Model, ops: Ops, sizes: Sizes, needs: Needs, budget: int) -> Pla
         room = (budget // 3 if needs.previews else budget) - sum(sizes[half])
         choices = [needs.tile, *(tile for tile in TILES if tile < min(needs.tile or pixels, pixels**0.5))]
         # The largest tensor has twice the first level's channels, and a rim.
-        if choices[0] is None and 2.1 * pixels * model.vae.widths[0] * without_f16(ops).dtype.itemsize > ops.largest:
+        if (
+            choices[0] is None
+            and 2.1 * pixels * model.vae.widths[0] * ops.without_f16().dtype.itemsize > ops.device.largest
+        ):
             choices = choices[1:] or choices
         tiles[half] = next((tile for tile in choices if _vae_work(model, ops, pixels, tile) <= room), choices[-1])
         tiles[half] = tiles[half] if pixels else None
@@ -102,7 +104,7 @@ def _token_work(model: Model, ops: Ops, sizes: Sizes, needs: Needs) -> dict[str,
 
 def _vae_work(model: Model, ops: Ops, pixels: int, tile: int | None) -> int:
     """The widest stage holds about six pictures of the first level's channels."""
-    vae, size = model.vae, without_f16(ops).dtype.itemsize
+    vae, size = model.vae, ops.without_f16().dtype.itemsize
     cells = pixels // (vae.patch // 2) ** 2
     attention = 10 * cells * vae.widths[-1] * size + min(SCORES, 6 * cells**2)
     pixel = vae.widths[0] * (6 * size + 12 * (ops.name == "torch"))

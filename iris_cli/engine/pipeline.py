@@ -20,7 +20,7 @@ from iris_cli.images import canvas, metadata
 from iris_cli.images.pictures import check_files
 from iris_cli.kernels.backends import DTYPE_NAMES, open_backend
 from iris_cli.kernels.contract import F32
-from iris_cli.kernels.runtime.memory import is_exhaustion
+from iris_cli.kernels.runtime.device import is_out_of_memory
 from iris_cli.models.families.model import open_model
 from iris_cli.request import BACKENDS, DTYPES, MEMORY, QUANTIZATIONS, Request, check_range, random_seed
 from iris_cli.result import Result
@@ -83,13 +83,13 @@ class Pipeline:
     def generate(self, request: Request, on_event: Callback | None = None, *, previews: bool = False) -> Result:
         """Make one image. `on_event` replaces the pipeline's own callback; each preview costs a decode."""
         try:
-            with self._ops.active():
+            with self._ops.device.active():
                 return self._generate(request, Timeline(self._ops, on_event or self._on_event), previews)
         except FloatingPointError:
             remedy = "pass --dtype f32" if self._ops.dtype != F32 else "the model's files or the embeddings are damaged"
             raise IrisError(f"the result is not finite (NaN or infinity), so no image was made; {remedy}") from None
         except (RuntimeError, MemoryError) as error:
-            if is_exhaustion(error):
+            if is_out_of_memory(error):
                 remedy = "pass a smaller size or fewer references, or close other programs"
                 raise IrisError(f"{self._ops.device} ran out of memory on every plan; {remedy}") from None
             raise

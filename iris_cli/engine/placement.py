@@ -13,9 +13,7 @@ from iris_cli.engine import memory_plan
 from iris_cli.engine.timeline import Timeline
 from iris_cli.errors import IrisError
 from iris_cli.events import Notice
-from iris_cli.kernels.backends import without_f16
 from iris_cli.kernels.contract import Ops, Tensor
-from iris_cli.kernels.runtime import memory
 from iris_cli.kernels.runtime.prefetch import Pinned, Prefetcher
 from iris_cli.models.families.model import Model
 from iris_cli.models.loading.checkpoint import Layer, Weights
@@ -44,12 +42,12 @@ class Slot:
 
     def place_vectors(self) -> None:
         if not self.vectors:
-            with self.ops.active():
+            with self.ops.device.active():
                 self.vectors = {name: self.ops.place(weight) for name, weight in self.host_vectors.items()}
 
     def load(self, *, pin: bool, keep: bool = False) -> Layer:
         self.place_vectors()
-        with self.ops.active():
+        with self.ops.device.active():
             if self.pinned:
                 return self.vectors | self.pinned.restore()
             layer = {
@@ -57,7 +55,7 @@ class Slot:
                 for name, weight in self.host.items()
             }
             if pin and layer:
-                self.pinned = Pinned.of(layer, self.ops.device)
+                self.pinned = Pinned.of(layer, self.ops.device.address)
         return self.vectors | layer
 
     def drop(self) -> None:
@@ -85,8 +83,8 @@ class Placement:
 
     def __init__(self, model: Model, ops: Ops, mmap: bool, limit: int | None = None) -> None:
         self.model, self.ops, self.limit = model, ops, limit
-        self.vae_ops, self.prefetcher = without_f16(ops), Prefetcher(ops)
-        self.on_host = ops.device.type == "cpu" and ops.threaded
+        self.vae_ops, self.prefetcher = ops.without_f16(), Prefetcher(ops.device)
+        self.on_host = ops.device.type == "cpu" and ops.device.threaded
         self.copy = self.on_host and not mmap  # only the CPU computes from the mapped files themselves
 
         def network(weights: Weights, ops: Ops, lossy: bool = False) -> Network:
@@ -135,7 +133,7 @@ class Placement:
 
     def _plan(self, needs: memory_plan.Needs) -> None:
         held = sum(slot.size for slot in self.slots if slot.kept is not None and slot.kept.done())
-        free = self.ops.free_memory() + held
+        free = self.ops.device.free_memory() + held
         sizes = {name: network.sizes for name, network in self.networks.items()}
         usable = int(USABLE * self.share * min(free, self.limit or free))
         self.plan = memory_plan.plan(self.model, self.ops, sizes, needs, usable)
@@ -151,7 +149,7 @@ class Placement:
         self.prefetcher.release()
         for slot in reversed(self.slots):
             slot.drop()
-        memory.return_cache(self.ops.device)
+        self.ops.device.empty_cache()
         if self.share < LEAST_SHARE:
             self.needs = None
             return False
@@ -176,7 +174,7 @@ class Placement:
                 slot.drop()
             self._trim(network.ranked, self.plan.room[phase])
             if missing:
-                memory.return_cache(self.ops.device)
+                self.ops.device.empty_cache()
         if missing:
             self._start(missing)
         stem: Layer = {}
@@ -199,7 +197,7 @@ class Placement:
         for slot in slots:  # one that is loaded again will be dropped again
             again = self.pin and not self.plan.resident and slot in blocks and bool(slot.vectors)
             slot.kept = pool.submit(slot.load, pin=again, keep=True)
-        pool.shutdown(wait=not self.ops.threaded)
+        pool.shutdown(wait=not self.ops.device.threaded)
 
 
 def _arrived(slot: Slot, timeline: Timeline) -> Layer:

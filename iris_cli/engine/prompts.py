@@ -45,7 +45,7 @@ class Prompts:
             if prompt not in self.kept and prompt not in self.ahead:
                 text = self.model.encode_text(self.ops, weights, ids)
                 if group:  # as pageable memory: the download may be pinned
-                    self.ahead[prompt] = self.ops.download(text).clone()
+                    self.ahead[prompt] = self.ops.device.download(text).clone()
                 else:
                     self.kept[prompt] = text
 

@@ -17,13 +17,13 @@ class Timeline:
     def __init__(self, ops: Ops, emit: Callback) -> None:
         self.ops, self.emit = ops, emit
         self.name, self.steps = "prepare", 0
-        self.spans: list[tuple[str, int, Any]] = []  # what the time goes to from each mark on: a phase and a step
+        self.spans: list[tuple[str, int, Any]] = []  # what the time goes to from each event on: a phase and a step
         self.queued: deque[Any] = deque()
         self.done = self.total = 0
         self._begin(self.name)
 
     def _begin(self, name: str) -> None:
-        self.spans.append((name, self.steps, self.ops.mark()))
+        self.spans.append((name, self.steps, self.ops.device.record_event()))
 
     def phase(self, name: str, blocks: int, steps: int = 1) -> None:
         self.name, self.done, self.total = name, 0, blocks
@@ -50,9 +50,9 @@ class Timeline:
     def block(self) -> None:
         # Left alone, the host would queue whole steps at once: progress would run ahead, and cancelling would lag.
         if self.emit is not ignore and self.name == "denoise":
-            self.queued.append(self.ops.mark())
+            self.queued.append(self.ops.device.record_event())
             if len(self.queued) > LEAD:
-                self.ops.wait(self.queued.popleft())
+                self.ops.device.wait(self.queued.popleft())
         self.done += 1
         self.emit(Block(self.done, self.total))
 
@@ -60,12 +60,12 @@ class Timeline:
         return Weights(weights.stem, _Watched(weights.blocks, self))
 
     def finish(self) -> tuple[dict[str, float], list[float]]:
-        """Seconds by phase and by step. The marks are consecutive, so the phases add up to the whole."""
+        """Seconds by phase and by step. The events are consecutive, so the phases add up to the whole."""
         seconds: dict[str, float] = {}
         steps = [0.0] * self.steps
         self._begin("")
         for (name, step, start), (_, _, end) in pairwise(self.spans):
-            elapsed = self.ops.seconds(start, end)
+            elapsed = self.ops.device.seconds(start, end)
             seconds[name] = seconds.get(name, 0.0) + elapsed
             if name == "denoise":
                 steps[step] += elapsed

@@ -49,7 +49,7 @@ def pack(request: Request, limit: float = math.inf) -> WireRequest:
 
 
 class Received:
-    """A request that arrived, with its files under numbers in a private folder. What comes out of it has their names."""
+    """A request that arrived, with its files under numbers in a private folder."""
 
     def __init__(self, wire_request: Mapping[str, Any], folder: str) -> None:
         self.folder = folder

@@ -1,6 +1,5 @@
 """Choose the device, the precision and the backend."""
 
-import copy
 from collections.abc import Callable
 
 import torch
@@ -57,7 +56,7 @@ def open_backend(
         try:
             ops = TUNED[own][0](where, precision, quantize, notify)
             if check and isinstance(ops, HipOps | MetalOps | VulkanOps):
-                for each in {ops, without_f16(ops)}:
+                for each in {ops, ops.without_f16()}:
                     selftest.require(each, ops.hardware, notify)
             return ops
         except IrisError as error:
@@ -104,12 +103,3 @@ def best_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda" and torch.version.hip and lacks_bf16(device):
         return torch.float16
     return torch.float32 if device.type == "vulkan" else torch.bfloat16
-
-
-def without_f16(ops: Ops) -> Ops:
-    """The same backend, in f32 if it was in f16: for networks whose activations outgrow f16's range."""
-    if ops.dtype != torch.float16:
-        return ops
-    wide = copy.copy(ops)
-    wide.dtype = torch.float32
-    return wide

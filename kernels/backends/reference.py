@@ -1,12 +1,6 @@
 """The `torch` backend: the contract in plain torch, on any device. The other backends override what they speed up."""
 
 import math
-import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
-from os import cpu_count
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,61 +10,20 @@ from numpy.typing import NDArray
 from iris_cli.kernels.backends import xoshiro
 from iris_cli.kernels.contract import F32, FLAT, Operand, Ops, Packed, Scaled, Tensor, Update, Weight, Wrap
 from iris_cli.kernels.quant.quantize import quantize_rows
-from iris_cli.kernels.runtime.memory import free_memory
+from iris_cli.kernels.runtime.device import SLAB, TorchDevice
 from iris_cli.kernels.weights import Matrix
 
-SLAB = 8 << 20  # elements of a weight that are converted or staged at a time
-GPU_SLAB = 48 << 20  # likewise, where each slab is a matmul that must fill a GPU
-STAGERS = ThreadPoolExecutor(min(8, cpu_count() or 1))  # one thread copies too slowly to fill the bus
+GPU_SLAB = 48 << 20  # elements of a weight converted at a time, where each slab is a matmul that must fill a GPU
 
 
 class TorchOps(Ops):
     name = "torch"
+    fused = False
+    device: TorchDevice
+    device_class = TorchDevice
 
     def __init__(self, device: torch.device, dtype: torch.dtype, quantize: str | None = None) -> None:
-        self.device, self.dtype, self.quantize = device, dtype, quantize
-
-    @property
-    def threaded(self) -> bool:
-        return self.device.type in ("cpu", "cuda")
-
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode())
-            if self.device.type == "cuda":
-                stack.enter_context(torch.cuda.device(self.device))
-            yield
-
-    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
-
-    def upload(self, host: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        out = self.empty(*host.shape, dtype=dtype)
-        self._send(host, out)
-        return out
-
-    def _send(self, host: Tensor, out: Tensor) -> None:
-        if self.device.type != "cuda":
-            out.copy_(host)
-            return
-        pairs = list(zip(host.reshape(-1).split(SLAB), out.view(-1).split(SLAB), strict=True))
-        if len(pairs) == 1:
-            return _stage(*pairs[0])
-        stream = torch.cuda.current_stream(self.device)
-
-        def stage(pair: tuple[Tensor, Tensor]) -> None:
-            with self.active(), torch.cuda.stream(stream):
-                _stage(*pair)
-
-        copies = [STAGERS.submit(stage, pair) for pair in pairs]
-        wait(copies)
-        for copy in copies:
-            copy.result()
-
-    def download(self, x: Tensor) -> Tensor:
-        # Pinned memory is quicker to fill, but torch keeps it for good, so large tensors go without.
-        return torch.empty(x.shape, dtype=x.dtype, pin_memory=x.is_cuda and x.nbytes <= 2 * SLAB).copy_(x)
+        self.device, self.dtype, self.quantize = self.device_class(device), dtype, quantize
 
     def place(self, weight: Weight, *, lossy: bool = False) -> Weight:
         first = weight.parts[0]
@@ -79,7 +32,7 @@ class TorchOps(Ops):
             return Weight((self.upload(weight.data[None], F32),), bias)
         if first.ndim == 4:
             return Weight((self.upload(weight.data).contiguous(memory_format=torch.channels_last),), bias)
-        loras = Weight((), loras=weight.loras).map(self.upload).loras
+        loras = tuple(map(self.place_lora, weight.loras))
         quantized = self._quantizes(weight, lossy)
         if not quantized and any(isinstance(part, Packed) or self._mapped(part) for part in weight.parts):
             return Weight(tuple(map(self._place_part, weight.parts)), bias, None, loras)
@@ -88,7 +41,7 @@ class TorchOps(Ops):
             if isinstance(part, Packed):
                 self.dequantize(part.map(self._as_stored), target)
             else:
-                self._send(part, target)
+                self.device.send(part, target)
         if quantized:
             scaled = self._quantize_weight(fused)
             return Weight((scaled.data,), bias, scaled.scales, loras)
@@ -119,29 +72,8 @@ class TorchOps(Ops):
                 total += part.nbytes if isinstance(part, Packed) else size * part.numel()
         return total
 
-    def free_memory(self) -> int:
-        return free_memory(self.device)
-
     def _quantize_weight(self, matrix: Tensor) -> Scaled:
         return quantize_rows(matrix, str(self.quantize))
-
-    def operand(self, rows: int, cols: int, weight: Weight) -> Operand:
-        return self.empty(rows, cols)
-
-    def mark(self) -> Any:
-        if self.device.type == "cpu":
-            return time.perf_counter()
-        event = torch.Event(self.device, enable_timing=True)
-        event.record(torch.accelerator.current_stream(self.device))
-        return event
-
-    def wait(self, mark: Any) -> None:
-        if self.device.type != "cpu":
-            mark.synchronize()
-
-    def seconds(self, start: Any, end: Any) -> float:
-        self.wait(end)
-        return float(end - start if self.device.type == "cpu" else start.elapsed_time(end) / 1000)
 
     def linear(self, x: Operand, weight: Weight, out: Tensor | None = None) -> Tensor:
         if out is None:
@@ -341,20 +273,10 @@ class TorchOps(Ops):
     def pixels(self, x: Tensor) -> NDArray[np.uint8]:
         finite = torch.isfinite(x).all()
         levels = x.to(F32, copy=True).mul_(127.5).add_(127.5).clamp_(0, 255).round_()
-        host = self.download(F.pad(levels.to(torch.uint8), (0, 1), value=255))
+        host = self.device.download(F.pad(levels.to(torch.uint8), (0, 1), value=255))
         if not finite:
             raise FloatingPointError
         return host.numpy()
-
-
-def _stage(source: Tensor, target: Tensor) -> None:
-    """Pinned slabs let the next one be read while this one travels, and never stall the queue of kernels."""
-    staged = torch.empty(source.shape, dtype=target.dtype, pin_memory=True)
-    if source.dtype == target.dtype:  # one thread's copy: torch's would start a team in each loading thread
-        np.copyto(staged.view(torch.uint8).numpy(), source.contiguous().view(torch.uint8).numpy())
-    else:
-        staged.copy_(source)
-    target.copy_(staged, non_blocking=True)
 
 
 def _padded(x: Tensor, before: int, after: int, wrap: Wrap) -> Tensor:

@@ -32,7 +32,7 @@ class Bench:
         return (torch.randn(shape, generator=self.random) * scale + mean).to(dtype or self.ops.dtype)
 
     def exact(self, host: Tensor) -> Tensor:
-        return host.to(self.ops.device if self.ops.device.type == "cuda" else "cpu", torch.float64)
+        return host.to(self.ops.device.address if self.ops.device.type == "cuda" else "cpu", torch.float64)
 
     def matrix(self, host: Tensor) -> tuple[Tensor, Tensor]:
         buffer = self.ops.upload(F.pad(host, (GUARD, GUARD, 1, 1), value=torch.nan), host.dtype)
@@ -50,7 +50,7 @@ class Bench:
         return self.ops.upload(host), self.exact(host)
 
     def guards_intact(self) -> bool:
-        buffers = map(self.ops.download, self.guarded)
+        buffers = map(self.ops.device.download, self.guarded)
         return all(edge.isnan().all() for x in buffers for edge in (x[0], x[-1], x[:, :GUARD], x[:, -GUARD:]))
 
 
@@ -300,14 +300,14 @@ class Case:
 
     def failure(self, ops: Ops) -> str | None:
         """What is wrong with the backend's result, if anything."""
-        with ops.active():
+        with ops.device.active():
             bench = Bench(ops)
             run, wanted = self.make(bench)
             for got, want in zip(run(), wanted, strict=True):
                 assert isinstance(got, Tensor)
                 if got.shape != want.shape:
                     return f"shape {list(got.shape)}, not {list(want.shape)}"
-                error = float((bench.exact(ops.download(got)) - want).norm() / want.norm())
+                error = float((bench.exact(ops.device.download(got)) - want).norm() / want.norm())
                 if not error <= (tolerance := self.tolerance or TOLERANCE[got.dtype]):
                     return f"relative error {error:.1e}, over {tolerance:.0e}"
             return None if bench.guards_intact() else "wrote outside its output"

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from iris_cli.kernels.contract import Ops
-from iris_cli.kernels.runtime.memory import host_can_pin
+from iris_cli.kernels.contract import Device
+from iris_cli.kernels.runtime.host_memory import can_pin
 from iris_cli.kernels.weights import Layer
 
 AHEAD = 2  # streamed blocks on the device at a time: one computes while the next arrives
@@ -26,10 +26,10 @@ class Prefetcher:
     the device has finished computing with it, which also keeps the host from running far ahead.
     """
 
-    def __init__(self, ops: Ops) -> None:
-        self.ops = ops
-        self.stream = torch.cuda.Stream(ops.device) if ops.device.type == "cuda" else None
-        self.spent: deque[tuple[Layer, Any]] = deque()  # each with a mark after its last use
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.stream = torch.cuda.Stream(device.address) if device.type == "cuda" else None
+        self.spent: deque[tuple[Layer, Any]] = deque()  # each with an event after its last use
 
     def stream_blocks(self, turns: Sequence[tuple[Callable[[], Layer], bool]]) -> Iterator[Layer]:
         """Each turn is how to get a block, and whether it is streamed. A streamed one is emptied after its turn."""
@@ -41,7 +41,7 @@ class Prefetcher:
                 for load in islice(loads, count):
                     stale = [self.spent.popleft() for _ in range(len(self.spent) + len(coming) + 1 - AHEAD)]
                     fetch = partial(self._fetch, load, stale)
-                    coming.append(thread.submit(fetch).result if self.ops.threaded else fetch)
+                    coming.append(thread.submit(fetch).result if self.device.threaded else fetch)
 
             order(AHEAD)
             for load, streamed in turns:
@@ -54,7 +54,7 @@ class Prefetcher:
                 try:
                     yield layer
                 finally:
-                    self.spent.append((layer, self.ops.mark()))
+                    self.spent.append((layer, self.device.record_event()))
                 order(1)
 
     def _fetch(self, load: Callable[[], Layer], stale: list[tuple[Layer, Any]]) -> tuple[Layer, Any]:
@@ -69,8 +69,8 @@ class Prefetcher:
         self.spent.clear()
 
     def _empty(self, stale: Iterable[tuple[Layer, Any]]) -> None:
-        for layer, mark in stale:
-            self.ops.wait(mark)
+        for layer, event in stale:
+            self.device.wait(event)
             layer.clear()
 
 
@@ -85,7 +85,7 @@ class Pinned:
     def of(cls, layer: Layer, device: torch.device) -> "Pinned | None":
         """None if the host has no room for it."""
         size = sum(_padded(tensor) for weight in layer.values() for tensor in weight.tensors())
-        if device.type == "cuda" and host_can_pin(size):
+        if device.type == "cuda" and can_pin(size):
             with suppress(RuntimeError):  # the system limits pinned memory too
                 return cls(layer, torch.empty(size, dtype=torch.uint8, pin_memory=True), device)
         return None

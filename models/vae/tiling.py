@@ -51,7 +51,7 @@ class Strips:
         return sum(strip.data.numel() for strip in self.strips if strip.resident)
 
     def append(self, x: Tensor, *, resident: bool) -> None:
-        self.strips.append(Strip(self.height, x if resident else self.ops.download(x), resident))
+        self.strips.append(Strip(self.height, x if resident else self.ops.device.download(x), resident))
         rows, self.width, self.channels = x.shape
         self.height += rows
 

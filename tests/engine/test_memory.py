@@ -74,7 +74,7 @@ def test_the_vae_is_tiled_unasked(small, latents, short_of):
     want, plan = roomy.generate(request), roomy._placement.plan
     tight = opened(small, max_memory=0.95 * plan.work["decoder"] / GIB if short_of == "memory" else None)
     if short_of != "memory":
-        tight._ops.largest = 8 << 20
+        tight._ops.device.largest = 8 << 20
     got = tight.generate(request, events.append)
     assert "decoder runs in tiles" in notices(events, "plan")[0]
     assert torch.equal(*latents)

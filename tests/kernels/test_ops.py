@@ -42,7 +42,7 @@ def test_full_size_case(case):
 def test_quantized_cases(backend, precision, kind):
     ops = open_backend(backend, None, precision, print, kind)
     assert {case.name: failure for case in QUANTIZED if (failure := case.failure(ops))} == {}
-    with ops.active():
+    with ops.device.active():
         x, weight = ops.upload(torch.ones(16, 32)), ops.place(Weight((torch.ones(16, 32),)), lossy=True)
         x[3, 7] = torch.nan
         assert ops.linear(x, weight).isnan().any(1).nonzero().tolist() == [[3]]
@@ -78,7 +78,7 @@ def test_int8_needs_its_rotation(monkeypatch):
 
 
 def test_nan_survives_every_rounding(ops):
-    with ops.active():
+    with ops.device.active():
         x = ops.upload(torch.tensor([[0x7FFFFFFF] * 8], dtype=torch.int32).view(torch.float32), torch.float32)
         y = ops.copy(x, ops.empty(1, 8))
         assert ops.swiglu(y, None, y).isnan().all()

@@ -41,14 +41,14 @@ def ops(adapter):
 @pytest.fixture
 def unchecked(ops, monkeypatch, tmp_path):
     """Backends that are opened share the shaders compiled so far, and their check is one case."""
-    monkeypatch.setattr("iris_cli.kernels.backends.vulkan.backend.Device", lambda *_: ops.gpu)
+    monkeypatch.setattr("iris_cli.kernels.backends.vulkan.backend.VulkanDevice", lambda *_: ops.device)
     monkeypatch.setattr(selftest, "CASES", [each for each in CASES if each.name == "cast 300 13"])
     monkeypatch.setattr(selftest, "cache_folder", lambda: tmp_path)
 
 
-def limited(adapter, **bounds):
+def limited(adapter, **limits):
     """wgpu itself then refuses any buffer, binding or dispatch beyond them."""
-    return VulkanOps(FIRST, F32, None, print, replace(device.Limits.of(adapter), **bounds))
+    return VulkanOps(FIRST, F32, None, print, replace(device.Limits.of(adapter), **limits))
 
 
 @pytest.mark.parametrize("each", CASES, ids=lambda each: each.name)
@@ -60,7 +60,7 @@ def test_case(ops, each):
 @pytest.mark.parametrize("limits", [{"binding": 500 << 10, "work": 10**7}, {"groups": 8}])
 def test_the_cases_within_small_limits(adapter, limits, monkeypatch):
     monkeypatch.setattr(matmuls, "DEQUANTIZED", 20_000)
-    ops = limited(adapter, **bounds)
+    ops = limited(adapter, **limits)
     strips = [case(conv, (40, 42, 128), 8, down=down, wrap=Wrap(y, y)) for down in (False, True) for y in (False, True)]
     assert {each.name: failure for each in CASES + strips if (failure := each.failure(ops))} == {}
 
@@ -69,7 +69,7 @@ def test_the_cases_within_small_limits(adapter, limits, monkeypatch):
 def test_a_weight_larger_than_a_buffer_is_divided_and_a_picture_refused(adapter):
     ops, random = limited(adapter, buffer=1 << 16, binding=1 << 16), torch.Generator().manual_seed(0)
     x, parts = torch.randn(3, 256), (torch.randn(100, 256), random_packed(random, "Q8_0", 300, 256))
-    got = ops.download(ops.linear(ops.upload(x), ops.place(Weight(parts))))
+    got = ops.device.download(ops.linear(ops.upload(x), ops.place(Weight(parts))))
     torch.testing.assert_close(got, x @ torch.cat([part.float() for part in parts]).T, atol=1e-4, rtol=1e-5)
     with pytest.raises(IrisError, match="--vae-tiling"):
         ops.empty(64, 64, 8)
@@ -83,21 +83,21 @@ def test_weights_keep_their_size_and_memory_is_counted(ops):
     parts = (torch.ones(7, 256).bfloat16(), *(random_packed(random, name, 9, 256) for name in ("Q8_0", "Q6_K")))
     weight = Weight(parts, torch.ones(25), loras=(Lora(torch.ones(25, 3), torch.ones(3, 256)),))
     gc.collect()
-    before = ops.free_memory()
+    before = ops.device.free_memory()
     placed, x = ops.place(weight), ops.empty(64, 64)[3:, 5:]
     assert [isinstance(part, Packed) for part in placed.parts] == [False, True, True]
     assert ops.footprint(weight) < 1.05 * (sum(part.nbytes for part in parts) + 4 * (25 * 4 + 3 * 256))
-    assert before - ops.free_memory() == ops.footprint(weight) + device.buffer_of(x).size
+    assert before - ops.device.free_memory() == ops.footprint(weight) + device.buffer_of(x).size
     del placed, x
-    assert ops.free_memory() == before > 100 << 20
+    assert ops.device.free_memory() == before > 100 << 20
 
 
 def test_scales_too_small_for_a_normal_f16(ops):
     scales = torch.tensor([[6e-8], [-3e-5]], dtype=torch.float16).view(torch.uint8)
     packed = Packed("Q8_0", torch.cat([scales, torch.arange(100, 164, dtype=torch.uint8).view(2, 32)], 1))
     weight = ops.place(Weight((packed,)))
-    assert torch.equal(ops.download(ops.dequantize(weight.parts[0], ops.empty(2, 32))), packed.float())
-    assert torch.equal(ops.download(ops.linear(ops.upload(torch.eye(32)), weight)), packed.float().T)
+    assert torch.equal(ops.device.download(ops.dequantize(weight.parts[0], ops.empty(2, 32))), packed.float())
+    assert torch.equal(ops.device.download(ops.linear(ops.upload(torch.eye(32)), weight)), packed.float().T)
 
 
 def test_nan_reaches_the_pixels(ops):
@@ -110,7 +110,7 @@ def test_torch_arithmetic_on_a_vulkan_tensor_is_caught(ops):
     x = ops.upload(torch.ones(2, 2))
     for wrong in (x.clone(), x.zero_()):
         with pytest.raises(AssertionError, match="torch can't compute"):
-            ops.download(wrong)
+            ops.device.download(wrong)
 
 
 def agreement(model, **settings):
@@ -167,7 +167,7 @@ def test_running_out_is_a_memory_error(ops, monkeypatch):
     def refuse(**_):  # in the words that wgpu used on a full H100
         raise wgpu.GPUValidationError("Validation Error\n\nCaused by:\n  Not enough memory left.")
 
-    monkeypatch.setattr(ops.gpu.gpu, "create_buffer", refuse)
+    monkeypatch.setattr(ops.device.gpu, "create_buffer", refuse)
     with pytest.raises(MemoryError):
         ops.empty(4096, 4096)
 

@@ -13,6 +13,7 @@ from iris_cli.errors import IrisError
 from iris_cli.kernels.backends.native.backend import NativeOps
 from iris_cli.kernels.contract import F32, Operand, Scaled, Tensor, Weight
 from iris_cli.kernels.runtime import build
+from iris_cli.kernels.runtime.device import TorchDevice
 
 HUGE = 4 << 20  # bytes
 VECTOR_FLAGS = {
@@ -43,8 +44,19 @@ def extension() -> build.Extension:
     return build.Extension("cpu", compiler, flags)
 
 
+class HugePageDevice(TorchDevice):
+    """numpy asks Linux for huge pages and torch doesn't. Faulting in small ones costs a tenth of a block's time."""
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if (size := math.prod(shape) * dtype.itemsize) < HUGE:
+            return super().empty(shape, dtype)
+        raw = torch.from_numpy(np.empty(size + 64, np.uint8))
+        return raw[-raw.data_ptr() % 64 :][:size].view(dtype).view(shape)
+
+
 class CpuOps(NativeOps):
     name = "cpu"
+    device_class = HugePageDevice
     shares = 1024
 
     def __init__(
@@ -58,14 +70,6 @@ class CpuOps(NativeOps):
         super().__init__(device, dtype, quantize, build.load(extension(), notify))
         self.onednn = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in VECTOR_FLAGS
         self.own = own_matmuls()
-
-    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        size = math.prod(shape) * (dtype or self.dtype).itemsize
-        if size < HUGE:
-            return super().empty(*shape, dtype=dtype)
-        # numpy asks Linux for huge pages and torch doesn't. Faulting in small ones costs a tenth of a block's time.
-        raw = torch.from_numpy(np.empty(size + 64, np.uint8))
-        return raw[-raw.data_ptr() % 64 :][:size].view(dtype or self.dtype).view(shape)
 
     def _widens(self) -> bool:
         return self.own and self.dtype == torch.bfloat16

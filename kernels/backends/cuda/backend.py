@@ -58,14 +58,14 @@ class CudaOps(NativeOps):
         self.shares = 4 * properties.multi_processor_count
         super().__init__(device, dtype, quantize, build.load(extension(self.arch), notify))
         try:
-            with self.active():
+            with self.device.active():
                 probe = self.empty(1, 8)
                 self.library.swiglu(probe, probe.zero_(), None, self._stream())
         except RuntimeError as error:
             raise IrisError(f"our kernels don't start ({first_line(error)}); update the NVIDIA driver") from error
 
     def _stream(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self.device.index)  # the public call costs more than a launch
+        return torch._C._cuda_getCurrentRawStream(self.device.address.index)  # the public call costs more than a launch
 
     def operand(self, rows: int, cols: int, weight: Weight) -> Operand:
         return self.empty(rows, cols) if weight.scales is None or weight.loras else self._scaled(rows, cols)

@@ -75,7 +75,7 @@ class HipOps(NativeOps):
         super().__init__(device, dtype, None, build.load(extension(arch), notify))
 
     def _stream(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self.device.index)
+        return torch._C._cuda_getCurrentRawStream(self.device.address.index)
 
     def normals(self, seed: int, drawn: tuple[int, int, int], height: int, width: int) -> Tensor:
         out = self.empty(height, width, drawn[0], dtype=F32)

@@ -1,10 +1,8 @@
 """The `metal` backend: our fused kernels, with matmuls, attention and convolution in torch's MPS."""
 
 import platform
-import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -18,17 +16,6 @@ from iris_cli.kernels.contract import Operand, Tensor, Weight
 
 class MpsOps(TorchOps):
     """The `torch` backend on MPS."""
-
-    def mark(self) -> Any:
-        """Marks are few, so it waits, and needs no events."""
-        torch.mps.synchronize()
-        return time.perf_counter()
-
-    def wait(self, mark: Any) -> None:
-        pass
-
-    def seconds(self, start: Any, end: Any) -> float:
-        return float(end - start)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, *, causal: bool = False) -> Tensor:
         # MPS's own may hold every score, and some releases are silently wrong with strided inputs or a causal mask.

@@ -12,6 +12,7 @@ FORMAT_NUMBERS = {name: number for number, name in enumerate(FORMATS)}
 
 
 class NativeOps(TorchOps):
+    fused = True
     shares: int  # how many parts a picture's statistics are summed in, at most
 
     def __init__(self, device: torch.device, dtype: torch.dtype, quantize: str | None, library: Any) -> None:

@@ -1,11 +1,8 @@
 """The `vulkan` backend, for GPUs that torch doesn't serve. It computes in f32, from weights in their files' types."""
 
 import math
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,9 +13,9 @@ from iris_cli.errors import IrisError
 from iris_cli.kernels.backends import xoshiro
 from iris_cli.kernels.backends.reference import TorchOps
 from iris_cli.kernels.backends.vulkan.adapters import adapters, describe
-from iris_cli.kernels.backends.vulkan.device import Device, Limits, buffer_size, spans
+from iris_cli.kernels.backends.vulkan.device import Limits, VulkanDevice, buffer_size, reporting_errors, spans
 from iris_cli.kernels.backends.vulkan.matmuls import DENSE, TILE, MatmulOps
-from iris_cli.kernels.contract import F32, Operand, Packed, Tensor, Weight
+from iris_cli.kernels.contract import F32, Packed, Tensor, Weight
 from iris_cli.kernels.weights import Lora, Matrix
 
 QUERIES = 64  # a workgroup's rows, in attention.wgsl
@@ -43,34 +40,15 @@ class VulkanOps(MatmulOps):
         adapter = adapters()[device.index]
         if adapter.limits["max-compute-workgroup-storage-size"] < WORKGROUP_BYTES:
             raise IrisError(f"{adapter.info['device']} has too little workgroup memory; pass --backend cpu")
-        self.device, self.dtype, self.quantize, self.hardware = device, dtype, None, describe(adapter)
-        with self.active():
-            super().__init__(Device(adapter, limits or Limits.of(adapter)))
-        self.largest = self.gpu.limits.buffer
-
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        import wgpu
-
-        try:
-            yield
-        except wgpu.GPUError as error:
-            if isinstance(error, MemoryError):
-                raise
-            cause = " ".join(str(error).split())[:300]
-            raise IrisError(f"Vulkan failed ({cause}); update the GPU's driver, or pass --backend cpu") from error
-
-    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self.gpu.empty(shape, dtype or F32)
-
-    def upload(self, host: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return self.gpu.write(host.to(dtype or F32))
-
-    def download(self, x: Tensor) -> Tensor:
-        return self.gpu.read(x)
+        self.dtype, self.quantize, self.hardware = dtype, None, describe(adapter)
+        with reporting_errors():
+            super().__init__(VulkanDevice(device, adapter, limits or Limits.of(adapter)))
 
     def place(self, weight: Weight, *, lossy: bool = False) -> Weight:
-        return self._arrange(weight, lambda host: self.gpu.write(host, pooled=False))
+        return self._arrange(weight, lambda host: self.device.write(host, pooled=False))
+
+    def place_lora(self, lora: Lora) -> Lora:
+        return self.place(Weight((), loras=(lora,))).loras[0]
 
     def footprint(self, weight: Weight, *, lossy: bool = False) -> int:
         sizes = []
@@ -81,9 +59,6 @@ class VulkanOps(MatmulOps):
 
         self._arrange(weight, count)
         return sum(sizes)
-
-    def free_memory(self) -> int:
-        return self.gpu.free_memory()
 
     def _arrange(self, weight: Weight, send: Callable[[Tensor], Tensor]) -> Weight:
         """A kernel becomes [filters, rows, columns, channels]. The last axis is padded to whole quads."""
@@ -100,7 +75,7 @@ class VulkanOps(MatmulOps):
 
         def pieces(part: Matrix) -> Iterator[Matrix]:
             widest = 4 * math.prod(part.shape[1:-1]) * (part.shape[-1] + 3)  # a row's bytes, if it were padded f32
-            for rows in spans(len(part), self.gpu.limits.buffer // widest):
+            for rows in spans(len(part), self.device.limits.buffer // widest):
                 yield part[rows].map(stored) if isinstance(part, Packed) else dense(part[rows])
 
         def factors(lora: Lora) -> Lora:
@@ -108,27 +83,13 @@ class VulkanOps(MatmulOps):
             return replace(lora, left=left, right=dense(lora.right))
 
         bias = None if weight.bias is None else send(weight.bias[None].float())
-        if weight.parts[0].ndim == 1:
+        if weight.parts and weight.parts[0].ndim == 1:
             return Weight((send(weight.data[None].float()),), bias)
         parts = tuple(piece for part in weight.parts for piece in pieces(part))
         return Weight(parts, bias, None, tuple(map(factors, weight.loras)))
 
-    def operand(self, rows: int, cols: int, weight: Weight) -> Operand:
-        return self.empty(rows, cols)
-
-    def mark(self) -> Any:
-        """Marks are few, so it waits. That also keeps the host from queueing far ahead."""
-        self.gpu.finish()
-        return time.perf_counter()
-
-    def wait(self, mark: Any) -> None:
-        pass
-
-    def seconds(self, start: Any, end: Any) -> float:
-        return float(end - start)
-
     def attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, *, causal: bool = False) -> Tensor:
-        gpu, out, keys, size = self.gpu, self.empty(*q.shape), len(k), q.shape[1] // heads
+        gpu, out, keys, size = self.device, self.empty(*q.shape), len(k), q.shape[1] // heads
         sharing, slices, quads = q.shape[1] // k.shape[1], -(-size // TILE), -(-size // 4)
         # A launch sees every key. Where their rows lie too far apart for that, a few heads are copied together.
         compact = gpu.rows_that_fit(k, v) < keys
@@ -156,4 +117,4 @@ class VulkanOps(MatmulOps):
         return self.upload(xoshiro.normals(seed, drawn, height, width))
 
     def pixels(self, x: Tensor) -> NDArray[np.uint8]:
-        return TorchOps(torch.device("cpu"), F32).pixels(self.download(x))
+        return TorchOps(torch.device("cpu"), F32).pixels(self.device.download(x))

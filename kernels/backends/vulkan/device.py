@@ -9,7 +9,8 @@ makes the elements vectors.
 """
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ import torch
 
 from iris_cli.errors import IrisError
 from iris_cli.kernels.backends.vulkan.heap import spare_bytes
-from iris_cli.kernels.contract import F32, Tensor
+from iris_cli.kernels.contract import F32, Device, Tensor
 
 SHADERS = Path(__file__).parent
 SLAB = 32 << 20  # bytes staged at a time
@@ -76,9 +77,23 @@ def extent(x: Tensor) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
 
 
-class Device:
-    def __init__(self, adapter: Any, limits: Limits) -> None:
-        self.limits = limits
+@contextmanager
+def reporting_errors() -> Iterator[None]:
+    import wgpu
+
+    try:
+        yield
+    except wgpu.GPUError as error:
+        if isinstance(error, MemoryError):
+            raise
+        cause = " ".join(str(error).split())[:300]
+        raise IrisError(f"Vulkan failed ({cause}); update the GPU's driver, or pass --backend cpu") from error
+
+
+class VulkanDevice(Device):
+    def __init__(self, address: torch.device, adapter: Any, limits: Limits) -> None:
+        super().__init__(address)
+        self.limits, self.largest = limits, limits.buffer
         self.gpu = adapter.request_device_sync(
             required_limits={
                 "max-compute-workgroup-storage-size": adapter.limits["max-compute-workgroup-storage-size"],
@@ -92,6 +107,9 @@ class Device:
         self.held: set[Any] = set()
         self.idle: list[Any] = []
         self.pipelines: dict[tuple[object, ...], tuple[Any, Any]] = {}
+
+    def active(self) -> AbstractContextManager[None]:
+        return reporting_errors()
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype = F32, *, pooled: bool = True) -> Tensor:
         x = torch.empty(shape, dtype=dtype, device="meta")
@@ -125,7 +143,7 @@ class Device:
         if excess > 0 and self.idle:
             while excess > 0 and self.idle:
                 excess -= self.idle.pop(0).size
-            self.finish()
+            self.synchronize()
 
     def write(self, host: Tensor, *, pooled: bool = True) -> Tensor:
         out, raw = self.empty(host.shape, host.dtype, pooled=pooled), host.contiguous().view(-1).view(torch.uint8)
@@ -134,15 +152,17 @@ class Device:
             slab = torch.cat([slab, slab.new_zeros(-len(slab) % 4)]) if len(slab) % 4 else slab
             self.gpu.queue.write_buffer(buffer_of(out), start, slab.numpy())
             if len(raw) > SLAB // 8:  # the staged copy lives until the device has taken it
-                self.finish()
+                self.synchronize()
         return out
 
-    def read(self, x: Tensor) -> Tensor:
+    def upload(self, host: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.write(host.to(dtype))
+
+    def download(self, x: Tensor) -> Tensor:
         raw = self.gpu.queue.read_buffer(buffer_of(x), x.storage_offset() * x.itemsize, extent(x) * x.itemsize)
         return torch.frombuffer(raw, dtype=x.dtype).as_strided(x.shape, x.stride()).contiguous()
 
-    def finish(self) -> None:
-        """Wait for all that has been queued."""
+    def synchronize(self) -> None:
         self.gpu.queue.read_buffer(self.numbers, 0, 4)
 
     def rows_that_fit(self, *views: Tensor) -> int:

@@ -2,7 +2,7 @@
 
 import torch
 
-from iris_cli.kernels.backends.vulkan.device import Device, buffer_of, extent, spans
+from iris_cli.kernels.backends.vulkan.device import VulkanDevice, buffer_of, extent, spans
 from iris_cli.kernels.contract import Operand, Ops, Tensor, Update, Weight
 
 ROWS = 4  # to a workgroup, in each.wgsl and rows.wgsl
@@ -30,8 +30,10 @@ WEAVE = each("""
 
 
 class FusedOps(Ops):
-    def __init__(self, gpu: Device) -> None:
-        self.gpu = gpu
+    device: VulkanDevice
+
+    def __init__(self, gpu: VulkanDevice) -> None:
+        self.device = gpu
         self.zero, self.one = gpu.write(torch.zeros(1, 1)), gpu.write(torch.ones(1, 1))  # stand for absent arguments
 
     def _or(self, x: Tensor | None, absent: int) -> Tensor:
@@ -46,16 +48,16 @@ class FusedOps(Ops):
         self, shader: tuple[str, ...], written: dict[str, Tensor], read: dict[str, Tensor], **numbers: int | float
     ) -> None:
         """Launch on as many rows at a time as the limits allow. A matrix of one row serves them all."""
-        (rows, cols), most = next(iter(written.values())).shape, self.gpu.limits.groups
+        (rows, cols), most = next(iter(written.values())).shape, self.device.limits.groups
         read = {name: self._apart(x, *written.values()) for name, x in read.items()}
         assert all(len(x) in (1, rows) for x in (written | read).values())
         numbers = {"cols": cols} | numbers
         across = min(most, -(-int(numbers["cols"]) // 1024)) if shader[0] == "each.wgsl" else 1
-        pieces = spans(rows, min(ROWS * most, self.gpu.rows_that_fit(*written.values(), *read.values())))
+        pieces = spans(rows, min(ROWS * most, self.device.rows_that_fit(*written.values(), *read.values())))
         for span in pieces:
             outputs, inputs = ({name: x[span] if len(x) > 1 else x for name, x in xs.items()} for xs in (written, read))
             count = span.stop - span.start
-            self.gpu.launch(shader, (across, -(-count // ROWS)), outputs, inputs, numbers | {"rows": count})
+            self.device.launch(shader, (across, -(-count // ROWS)), outputs, inputs, numbers | {"rows": count})
 
     def norm(
         self,
@@ -108,7 +110,7 @@ class FusedOps(Ops):
         return out
 
     def group_stats(self, x: Tensor, groups: int, prior: Tensor | None = None) -> Tensor:
-        x, gpu, stats = x.flatten(0, 1), self.gpu, self.empty(groups, 3)
+        x, gpu, stats = x.flatten(0, 1), self.device, self.empty(groups, 3)
         (pixels, channels), fitting = x.shape, gpu.rows_that_fit(x)
         share = min(SHARE, fitting)
         moments = self.empty(-(-pixels // share), 2 * channels)

@@ -57,8 +57,10 @@ class MatmulOps(FusedOps):
         return torch.unflatten(x, 1, (-1, 4))
 
     def _most_rows(self, depth: int, *views: Tensor) -> int:
-        limits = self.gpu.limits
-        return min(self.gpu.rows_that_fit(*views), TILE * limits.groups, max(TILE, limits.work // (2 * TILE * depth)))
+        limits = self.device.limits
+        return min(
+            self.device.rows_that_fit(*views), TILE * limits.groups, max(TILE, limits.work // (2 * TILE * depth))
+        )
 
     def dequantize(self, packed: Packed, out: Tensor) -> Tensor:
         form, size, data = FORMATS[packed.format], packed.rotation, _words(packed.data)
@@ -80,7 +82,7 @@ class MatmulOps(FusedOps):
             elif part.format == "Q8_0" and not part.rotation:
                 yield "q8_0.wgsl", _words(part.data), part.scales
             else:
-                for rows in spans(len(part), min(DEQUANTIZED, self.gpu.limits.buffer) // (4 * part.shape[1]), TILE):
+                for rows in spans(len(part), min(DEQUANTIZED, self.device.limits.buffer) // (4 * part.shape[1]), TILE):
                     yield from self._readable(Weight((self.dequantize(part[rows], self.empty(*part[rows].shape)),)))
 
     def _matmul(
@@ -95,15 +97,17 @@ class MatmulOps(FusedOps):
         **numbers: int,
     ) -> None:
         """The rows of x, out and residual fit one launch. This divides the columns."""
-        start, limits, quads = 0, self.gpu.limits, x.shape[1] * numbers.get("size", 1) ** 2
+        start, limits, quads = 0, self.device.limits, x.shape[1] * numbers.get("size", 1) ** 2
         affordable = max(TILE, limits.work // (8 * len(out) * quads))
         for reader, words, scales in self._readable(weight):
-            for span in spans(len(words), min(self.gpu.rows_that_fit(words), TILE * limits.groups, affordable), TILE):
+            for span in spans(
+                len(words), min(self.device.rows_that_fit(words), TILE * limits.groups, affordable), TILE
+            ):
                 cols, count = slice(start + span.start, start + span.stop), span.stop - span.start
                 terms = {"bias": weight.bias, "residual": residual}
                 read = {name: self.zero if term is None else term[:, cols] for name, term in terms.items()}
                 read["scales"] = self.one if scales is None else scales[span].view(1, -1)
-                self.gpu.launch(
+                self.device.launch(
                     ("tiles.wgsl", "halves.wgsl", "matmul.wgsl", source, reader),
                     (-(-len(out) // TILE), -(-count // TILE)),
                     {"out": out[:, cols]},
@@ -154,7 +158,7 @@ class MatmulOps(FusedOps):
         out = self.empty(out_height, out_width, weight.rows)
         lines = self._quads(x.flatten(0, 1), channels).view(height, -1)
         most = self._most_rows(kernel.numel(), out.flatten(0, 1)) // out_width
-        strips = spans(out_height, min(most, (self.gpu.rows_that_fit(lines) - size) // stride + 1))
+        strips = spans(out_height, min(most, (self.device.rows_that_fit(lines) - size) // stride + 1))
         if wrap.y and size > 1:  # only the outermost rows need a copy of the opposite edge
             cuts = sorted({0, 1, out_height - 1, *(strip.stop for strip in strips)})
             strips = list(map(slice, cuts, cuts[1:]))

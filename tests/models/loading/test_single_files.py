@@ -102,7 +102,7 @@ def test_each_gguf_type_against_the_packages_own_dequantiser(backend, kind):
     matrix = torch.randn(7, 768, generator=torch.manual_seed(0))
     want = foreign.write_gguf({"w": matrix}, "w.gguf", lambda *_: kind)["w"]
     packed, ops = storage.read(Path("w.gguf")).tensors["w"], open_backend(backend, None, "f32", print)
-    got = ops.dequantize(packed.map(lambda data: data.to(ops.device)), ops.empty(7, 768))
+    got = ops.dequantize(packed.map(lambda data: data.to(ops.device.address)), ops.empty(7, 768))
     torch.testing.assert_close(got.cpu(), want, rtol=1e-6, atol=1e-6)
 
 

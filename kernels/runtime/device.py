@@ -1,0 +1,113 @@
+"""The devices that torch serves: allocating on them, moving tensors to and from them, and timing them."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, nullcontext
+from os import cpu_count
+from typing import Any
+
+import numpy as np
+import torch
+
+from iris_cli.kernels.contract import Device, Tensor
+from iris_cli.kernels.runtime import host_memory
+
+LIBRARIES = 512 << 20  # what cuBLAS and cuDNN go on to load, outside torch's allocator
+SLAB = 8 << 20  # elements of a weight that are converted or staged at a time
+STAGERS = ThreadPoolExecutor(min(8, cpu_count() or 1))  # one thread copies too slowly to fill the bus
+
+
+class TorchDevice(Device):
+    @property
+    def has_events(self) -> bool:
+        return self.type not in ("cpu", "mps")
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with torch.inference_mode(), torch.cuda.device(self.address) if self.type == "cuda" else nullcontext():
+            yield
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.address)
+
+    def upload(self, host: Tensor, dtype: torch.dtype) -> Tensor:
+        out = self.empty(host.shape, dtype)
+        self.send(host, out)
+        return out
+
+    def send(self, host: Tensor, out: Tensor) -> None:
+        if self.type != "cuda":
+            out.copy_(host)
+            return
+        pairs = list(zip(host.reshape(-1).split(SLAB), out.view(-1).split(SLAB), strict=True))
+        if len(pairs) == 1:
+            return _stage(*pairs[0])
+        stream = torch.cuda.current_stream(self.address)
+
+        def stage(pair: tuple[Tensor, Tensor]) -> None:
+            with self.active(), torch.cuda.stream(stream):
+                _stage(*pair)
+
+        copies = [STAGERS.submit(stage, pair) for pair in pairs]
+        wait(copies)
+        for copy in copies:
+            copy.result()
+
+    def download(self, x: Tensor) -> Tensor:
+        # Pinned memory is quicker to fill, but torch keeps it for good, so large tensors go without.
+        return torch.empty(x.shape, dtype=x.dtype, pin_memory=x.is_cuda and x.nbytes <= 2 * SLAB).copy_(x)
+
+    def free_memory(self) -> int:
+        gpu = self.address
+        if self.type == "cuda":
+            (free, total), used = torch.cuda.mem_get_info(gpu), torch.cuda.memory_allocated(gpu)
+            cap = int(total * torch.cuda.get_per_process_memory_fraction(gpu))
+            return min(free - LIBRARIES + torch.cuda.memory_reserved(gpu), cap) - used
+        if self.type == "mps":
+            return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+        if self.type == "cpu":
+            return host_memory.available_and_total()[0]
+        return torch.accelerator.get_memory_info(gpu)[0]
+
+    def empty_cache(self) -> None:
+        if self.type in ("cuda", "mps"):
+            torch.get_device_module(self.address).empty_cache()
+
+    def synchronize(self) -> None:
+        if self.type == "mps":
+            torch.mps.synchronize()
+
+    def record_event(self) -> Any:
+        if not self.has_events:
+            return super().record_event()
+        event = torch.Event(self.address, enable_timing=True)
+        event.record(torch.accelerator.current_stream(self.address))
+        return event
+
+    def wait(self, event: Any) -> None:
+        if self.has_events:
+            event.synchronize()
+
+    def seconds(self, start: Any, end: Any) -> float:
+        self.wait(end)
+        return float(start.elapsed_time(end) / 1000 if self.has_events else end - start)
+
+
+def _stage(source: Tensor, target: Tensor) -> None:
+    """Pinned slabs let the next one be read while this one travels, and never stall the queue of kernels."""
+    staged = torch.empty(source.shape, dtype=target.dtype, pin_memory=True)
+    if source.dtype == target.dtype:  # one thread's copy: torch's would start a team in each loading thread
+        np.copyto(staged.view(torch.uint8).numpy(), source.contiguous().view(torch.uint8).numpy())
+    else:
+        staged.copy_(source)
+    target.copy_(staged, non_blocking=True)
+
+
+def cap_memory(gpu: torch.device, size: float) -> None:
+    """Keep all of this process's tensors on a CUDA device, and the allocator's cache, within that many bytes."""
+    torch.cuda.set_per_process_memory_fraction(min(1.0, size / torch.cuda.mem_get_info(gpu)[1]), gpu)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("can't allocate memory", "out of memory", "_ALLOC_FAILED", "ALLOCATION_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
