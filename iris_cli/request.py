@@ -2,137 +2,164 @@
 
 import os
 import secrets
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from iris_cli.errors import UsageError
+from iris_cli.settings import (
+    Choice,
+    File,
+    Files,
+    Number,
+    Setting,
+    Switch,
+    Text,
+    Whole,
+    check_all,
+    declared,
+    flag,
+    setting,
+)
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 Picture: TypeAlias = "str | os.PathLike[str] | Image"
 
-BACKENDS = ("auto", "cuda", "hip", "metal", "vulkan", "cpu", "torch")
-DTYPES = ("auto", "bf16", "f16", "f32")
-QUANTIZATIONS = ("fp8", "int8")
 SCHEDULES = ("linear", "power", "sigmoid", "flowmatch")
-RNGS = ("iris", "torch")
 MIN_SIDE, MAX_SIDE = 64, 4096
 MAX_SEED = 2**63 - 1
 MAX_PROMPT = 100_000  # characters
 MAX_INPUTS = 16
-MAX_COUNT = 1_000_000
-RANGES: dict[str, tuple[float, float]] = {
-    "width": (MIN_SIDE, MAX_SIDE),
-    "height": (MIN_SIDE, MAX_SIDE),
-    "steps": (1, 256),
-    "seed": (-1, MAX_SEED),
-    "vae_tile_size": (MIN_SIDE, MAX_SIDE),
-    "guidance": (0.0, 100.0),
-    "power_alpha": (0.01, 100.0),
-    "strength": (0.0, 1.0),
-}
-MEMORY = (0.001, 65536.0)  # GiB
-SWITCHES = ("base", "circular_x", "circular_y", "vae_tiling")
+SIDE, PROMPT_TEXT, PICTURE = Whole(MIN_SIDE, MAX_SIDE), Text(longest=MAX_PROMPT), File("IMAGE")
+IMAGE, SAMPLING, EDITING, TILING, OUTPUT = "Image", "Sampling", "Editing", "Tiling", "Output"
 
 
 @dataclass(frozen=True)
 class Request:
     """Each field is the `iris generate` flag of the same name. None leaves the choice to the model."""
 
-    prompt: str = ""
-    _: KW_ONLY
-    negative_prompt: str = ""
-    embeddings: str | os.PathLike[str] | None = None
-    width: int | None = None
-    height: int | None = None
-    steps: int | None = None
-    seed: int | None = None
-    guidance: float | None = None
-    base: bool = False
-    schedule: str | None = None
-    power_alpha: float | None = None
-    rng: str = "iris"
-    inputs: Sequence[Picture] = ()
-    init: "Picture | None" = None
-    strength: float | None = None
-    mask: "Picture | None" = None
-    circular_x: bool = False
-    circular_y: bool = False
-    vae_tiling: bool = False
-    vae_tile_size: int | None = None
+    prompt: str = setting(
+        "", PROMPT_TEXT, IMAGE, "What to draw.", "-p", "--prompt", replaces=("embeddings",), kw_only=False
+    )
+    negative_prompt: str = setting("", PROMPT_TEXT, IMAGE, "What guidance steers away from.")
+    embeddings: str | os.PathLike[str] | None = setting(
+        None,
+        File(),
+        IMAGE,
+        "Raw f32 text embeddings, in place of a prompt.",
+        "-e",
+        "--embeddings",
+        replaces=("prompt",),
+    )
+    width: int | None = setting(
+        None, SIDE, IMAGE, "In pixels, {}. [the first picture's, or the model's]", "-W", "--width"
+    )
+    height: int | None = setting(None, SIDE, IMAGE, "In pixels, {}. [as for the width]", "-H", "--height")
+    seed: int | None = setting(
+        None, Whole(-1, MAX_SEED), IMAGE, "Image k of a run takes this plus k. [-1: random]", "-S", "--seed"
+    )
+    steps: int | None = setting(None, Whole(1, 256), SAMPLING, "Denoising steps, {}. [the model's]", "-s", "--steps")
+    guidance: float | None = setting(
+        None, Number(0, 100, "G"), SAMPLING, "The CFG scale, {}; 1 is off. [0: the model's]", "-g", "--guidance"
+    )
+    base: bool = setting(False, Switch(), SAMPLING, "Take the weights for a base model, which isn't distilled.")
+    schedule: str | None = setting(
+        None, Choice(*SCHEDULES), SAMPLING, "The noise levels: {}. [the model's]", flags=(), replaces=("power_alpha",)
+    )
+    power_alpha: float | None = setting(None, Number(0.01, 100, "A"), SAMPLING, "The power schedule's exponent. [2]")
+    rng: str = setting(
+        "iris", Choice("iris", "torch"), SAMPLING, "The noise: iris is iris.c's, and torch diffusers'. [iris]"
+    )
+    inputs: Sequence[Picture] = setting(
+        (), Files("IMAGE", MAX_INPUTS), EDITING, "A reference picture to edit or combine; repeatable.", "-i", "--input"
+    )
+    init: "Picture | None" = setting(None, PICTURE, EDITING, "A picture to start from (img2img).")
+    strength: float | None = setting(
+        None,
+        Number(0, 1, "S"),
+        EDITING,
+        "The noise level to start at: 0 keeps --init, 1 ignores it. [0.75; 1 with a mask]",
+    )
+    mask: "Picture | None" = setting(None, PICTURE, EDITING, "Repaint --init only where this is white (inpainting).")
+    circular_x: bool = setting(False, Switch(), TILING, "Make the left and right edges meet.")
+    circular_y: bool = setting(False, Switch(), TILING, "Make the top and bottom edges meet.")
+    vae_tiling: bool = setting(False, Switch(), TILING, "Encode and decode in tiles, in less memory. [above 2048x2048]")
+    vae_tile_size: int | None = setting(None, SIDE, TILING, "A tile has the area of a square of this side. [512]")
 
     def __post_init__(self) -> None:
-        for name, (low, high) in RANGES.items():
-            if (value := getattr(self, name)) is not None:
-                check_range(name, value, low, high)
+        check_all(self)
         for name in ("prompt", "negative_prompt"):
-            _check_text(name, getattr(self, name))
-        for name in SWITCHES:
-            if not isinstance(getattr(self, name), bool):
-                raise UsageError(f"{flag(name)} must be true or false")
-        if self.schedule not in (None, *SCHEDULES):
-            raise UsageError(f"the schedule must be one of {', '.join(SCHEDULES)}")
-        if self.rng not in RNGS:
-            raise UsageError(f"--rng must be {' or '.join(RNGS)}")
+            _check_prompt(name, getattr(self, name))
         if self.power_alpha is not None and self.schedule != "power":
             raise UsageError("--power-alpha belongs to the power schedule; leave out one of the two")
-        if not isinstance(self.inputs, list | tuple) or len(self.inputs) > MAX_INPUTS:
-            raise UsageError(f"--input takes a list of at most {MAX_INPUTS} pictures")
         if self.embeddings is not None and self.prompt:
             raise UsageError("--embeddings takes the place of a prompt; leave out one of the two")
         for name in ("strength", "mask"):
             if self.init is None and getattr(self, name) is not None:
                 raise UsageError(f"{flag(name)} needs a picture to start from; add --init IMAGE")
 
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def check_range(name: str, value: object, low: float, high: float) -> None:
-    whole = isinstance(low, int)
-    if isinstance(value, bool) or not isinstance(value, int if whole else int | float) or not low <= value <= high:
-        wanted = f"a whole number from {low} to {high}" if whole else f"a number from {low:g} to {high:g}"
-        raise UsageError(f"{flag(name)} must be {wanted}, not {str(value)[:40]}")
+    def values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in SETTINGS}
 
 
-def _check_text(name: str, text: object) -> None:
-    if not isinstance(text, str) or len(text) > MAX_PROMPT:
-        raise UsageError(f"{flag(name)} must be text of at most {MAX_PROMPT:,} characters")
+SETTINGS = declared(Request)
+FILES = [name for name, each in SETTINGS.items() if isinstance(each.kind, File)]
+# Switches that stand for values of other settings, wherever people write settings. `override` spells them out.
+SHORTHANDS = {
+    "linear": Setting(Switch(), SAMPLING, "A schedule of even steps."),
+    "power": Setting(Switch(), SAMPLING, "The schedule 1 - (i/n)^A."),
+    "sigmoid": Setting(Switch(), SAMPLING, "FLUX.2's schedule, whose shift follows the size."),
+    "flowmatch": Setting(Switch(), SAMPLING, "A schedule with a fixed shift of 3."),
+    "circular": Setting(
+        Switch(), TILING, "Make a seamless image, whose opposite edges meet.", ("--circular", "--tile")
+    ),
+}
+WRITTEN = SETTINGS | SHORTHANDS
+
+
+def _check_prompt(name: str, text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise UsageError(
-            f"{flag(name)} isn't valid Unicode at character {error.start + 1}; pass it as UTF-8"
-        ) from error
+        where = f"at character {error.start + 1}"
+        raise UsageError(f"{flag(name)} isn't valid Unicode {where}; pass it as UTF-8") from error
 
 
 def random_seed() -> int:
     return secrets.randbelow(2**32)
 
 
-def fields_from_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Request fields from settings under their flags' names, as a command line or a batch row gives them."""
-    fields = dict(flags)
-    schedules = {name for name in SCHEDULES if fields.pop(name, False)}
-    if "power_alpha" in fields:
-        schedules.add("power")
+def nth_seed(seed: int, offset: int) -> int:
+    return (seed + offset) % (MAX_SEED + 1)
+
+
+def override(base: Mapping[str, Any], written: Mapping[str, Any]) -> dict[str, Any]:
+    """A request's fields with written settings on top, less the fields that those replace."""
+    changes = dict(written)
+    switches = {name: changes.pop(name) for name in SCHEDULES if name in changes}
+    schedules = {name for name, on in switches.items() if on} | ({"power"} if changes.get("power_alpha") else set())
+    schedules |= {changes["schedule"]} if changes.get("schedule") else set()
     if len(schedules) > 1:
         raise UsageError(f"{' and '.join(map(flag, sorted(schedules)))} are different schedules; keep one")
-    if schedules:
-        fields["schedule"] = schedules.pop()
-    if (both := fields.pop("circular", None)) is not None:
-        for axis in ("circular_x", "circular_y"):
-            fields[axis] = both or fields.get(axis, False)
-    if "input" in fields:
-        fields["inputs"] = tuple(fields.pop("input"))
-    return fields
+    if schedules or base.get("schedule") in switches:  # it may have been switched off
+        changes["schedule"] = next(iter(schedules), None)
+    if (both := changes.pop("circular", None)) is not None:
+        changes = {"circular_x": both, "circular_y": both} | changes
+    dropped = {other for name, value in changes.items() if value is not False for other in SETTINGS[name].replaces}
+    return {name: value for name, value in base.items() if name not in dropped} | changes
 
 
-def override(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Fields with changes on top, less those that a change replaces."""
-    replaces = {"schedule": "power_alpha", "prompt": "embeddings", "embeddings": "prompt"}
-    dropped = {replaces[name] for name in changes if name in replaces}
-    return {name: value for name, value in base.items() if name not in dropped} | dict(changes)
+def unlike_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value not in ([], getattr(Request, name))}
+
+
+def map_files(values: Mapping[str, Any], change: Callable[[Any, str], Any]) -> dict[str, Any]:
+    """A request's fields, with `change(file, its flag)` in place of each input file."""
+    changed = dict(values)
+    for name in FILES:
+        if (value := changed.get(name)) is not None:
+            option, many = SETTINGS[name].flag(name), SETTINGS[name].kind.repeatable
+            changed[name] = [change(each, option) for each in value] if many else change(value, option)
+    return changed

@@ -36,13 +36,11 @@ from PIL import Image
 
 from iris_cli import Pipeline, Request, Result, __version__
 from iris_cli.cli.display import Display
-from iris_cli.cli.options import Options
+from iris_cli.cli.options import DisplayOptions
 from iris_cli.cluster.starting import private
-from iris_cli.engine.loading import ModelSettings
 from iris_cli.hub.catalog import short_name
 from iris_cli.images import formats
 from iris_cli.images.metadata import Origin
-from iris_cli.jobs.destination import Destination
 from iris_cli.jobs.executor import Job
 from iris_cli.jobs.runner import Runner
 from iris_cli.jobs.wire import wrap
@@ -203,12 +201,12 @@ def driver(model: str) -> None:
     with private(), tempfile.TemporaryDirectory() as scratch:
         from iris_cli.cluster.driver import Cluster, start_actor
 
-        display, options = Display(quiet=True), Options({"prompt": ""}, Destination(scratch), ModelSettings())
+        display = Display(DisplayOptions(quiet=True))
         cluster = Cluster([partial(start_actor, Instant, {"num_cpus": 0})] * WORKERS, WORKERS, display)
         jobs = (Job(Request("a cat", seed=seed), Path(scratch, f"{seed}.png")) for seed in range(count))
         began = time.perf_counter()
         with redirect_stdout(io.StringIO()):
-            Runner(options, cluster, display).run(jobs, count)
+            Runner(cluster, display).run(jobs, count, began)
         seconds = time.perf_counter() - began
         assert [path.stat().st_size for path in Path(scratch).iterdir()] == [len(file)] * count
     report(f"driver, {count} PNG files of {len(file) / 1e6:.1f} MB", f"{count / seconds:9.1f} images a second")

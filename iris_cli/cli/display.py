@@ -1,12 +1,17 @@
-"""Show events on standard error: as tqdm bars at a terminal, and as plain lines in a log."""
+"""Show a run: a line for each image on standard output, and on standard error bars at a terminal or lines in a log."""
 
+import json
 import sys
 import threading
 import time
 from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any, TextIO
 
+from iris_cli.cli.options import DisplayOptions
 from iris_cli.events import Block, Download, Event, Notice, Phase, Preview, Step
+from iris_cli.images import formats
+from iris_cli.jobs.runner import Saved
+from iris_cli.request import unlike_defaults
 from iris_cli.text import printable
 
 if TYPE_CHECKING:
@@ -39,10 +44,10 @@ class Bar:
 
 
 class Display(AbstractContextManager["Display"]):
-    """A callback for the pipeline."""
+    """The pipeline's callback, and the runner's reporter."""
 
-    def __init__(self, *, quiet: bool = False, verbose: bool = False, zoom: int = 1) -> None:
-        self.quiet, self.verbose, self.zoom = quiet, verbose, zoom
+    def __init__(self, options: DisplayOptions) -> None:
+        self.options = options
         self.phase, self.step = Phase(""), 0
         self.bar: Bar | None = None
         self.overall: Bar | None = None
@@ -68,7 +73,7 @@ class Display(AbstractContextManager["Display"]):
             print(text, file=file or sys.stderr, flush=True)
 
     def say(self, text: str) -> None:
-        if not self.quiet:
+        if not self.options.quiet:
             self.write(printable(text))
 
     def error(self, text: str) -> None:
@@ -77,10 +82,23 @@ class Display(AbstractContextManager["Display"]):
     def picture(self, image: "Image") -> None:
         from iris_cli.cli import terminal
 
-        self.write(terminal.render(image, self.zoom))
+        self.write(terminal.render(image, self.options.zoom or 1))
+
+    def saved(self, image: Saved) -> None:
+        options, settings = self.options, image.drawn.record["settings"]
+        if options.show or options.show_steps:
+            self.picture(formats.decode(image.data))
+        self.say("seed {seed}, {width}x{height}, {0:.2f} s".format(image.total_seconds, **settings))
+        if options.verbose:
+            self.say(", ".join(f"{name} {value!r}" for name, value in unlike_defaults(settings).items()))
+            for name, value in (image.seconds | {"total": image.total_seconds}).items():
+                self.say(f"{name:<12}{1000 * value:10.1f} ms")
+                for number, step in enumerate(image.drawn.step_seconds if name == "denoise" else (), 1):
+                    self.say(f"  step {number:<5}{1000 * step:10.1f} ms")
+        self.write(_json(image) if options.json else str(image.path), sys.stdout)
 
     def images_done(self, done: int, total: int) -> None:
-        if total > 1 and not self.quiet:
+        if total > 1 and not self.options.quiet:
             with self.lock:
                 self.overall = self.overall or Bar(total, desc="images", unit="image")
             self.overall.set(done)
@@ -89,9 +107,9 @@ class Display(AbstractContextManager["Display"]):
         if isinstance(event, Preview):
             self.picture(event.image)
         elif isinstance(event, Notice):
-            if self.verbose or event.topic != "plan":
+            if self.options.verbose or event.topic != "plan":
                 self.say(f"note: {event.text}")
-        elif not self.quiet:
+        elif not self.options.quiet:
             with self.lock:
                 self._progress(event)
 
@@ -116,3 +134,12 @@ class Display(AbstractContextManager["Display"]):
             if self.bar.live is not None:
                 self.bar.live.set_postfix_str(f"block {event.index}/{event.total}", refresh=False)
             self.bar.set(self.step * event.total + event.index)
+
+
+def _json(image: Saved) -> str:
+    record = image.drawn.record
+    line = {name: record["settings"][name] for name in ("prompt", "seed", "width", "height", "steps", "guidance")}
+    line |= {name: record[name] for name in ("model", "backend", "device", "dtype", "quantize")}
+    line["seconds"] = {name: round(value, 6) for name, value in image.seconds.items()}
+    line["step_seconds"] = [round(step, 6) for step in image.drawn.step_seconds]
+    return json.dumps({"path": str(image.path), **line})

@@ -1,63 +1,81 @@
-"""Kinds of flag, and the flags of every command that opens a model."""
+"""From declared settings to click's options, which `--help` shows in titled groups."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import click
 
-from iris_cli.request import BACKENDS, DTYPES, QUANTIZATIONS
+from iris_cli.errors import UsageError
+from iris_cli.settings import Choice, File, Number, Setting, Switch, Text, Whole, flag
 
-Decorator = Callable[[Any], Any]
-
-
-def option(*names: str, about: str, **options: Any) -> Decorator:
-    """An option whose value is None unless it was given, so that it overrides --from only then."""
-    return click.option(*names, help=about, default=None, **options)
-
-
-def switch(*names: str, about: str, **options: Any) -> Decorator:
-    return option(*names, about=about, is_flag=True, **options)
-
-
-def choice(*names: str, among: tuple[str, ...], about: str) -> Decorator:
-    return option(*names, about=about, type=click.Choice(among, case_sensitive=False))
-
-
-def given(flags: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value not in (None, ())}
+GROUPS = (
+    "Image",
+    "Output",
+    "Model",
+    "Sampling",
+    "Editing",
+    "Tiling",
+    "Batches",
+    "Device and memory",
+    "Server",
+    "Display",
+)
 
 
-SETUP = [
-    option(
-        "-d",
-        "--model",
-        "--dir",
-        "model",
-        metavar="NAME",
-        about="A short name, hub id, folder or transformer file. [$IRIS_MODEL, or klein-4b]",
-    ),
-    click.option("--lora", metavar="PATH[:SCALE]", multiple=True, help="A LoRA or LoKr file; repeatable."),
-    option("--transformer", metavar="FILE", about="Replace the model's own with a safetensors or GGUF file."),
-    option("--text-encoder", metavar="FILE", about="Likewise."),
-    option("--vae", metavar="FILE", about="Likewise."),
-    option("--tokenizer", metavar="FILE", about="Replace the model's own with a tokenizer.json."),
-    choice("--backend", among=BACKENDS, about="torch is the plain reference. [auto]"),
-    option("--device", metavar="DEVICE", about="Such as cpu, cuda, cuda:1, mps or vulkan:0. [the best one]"),
-    choice("--dtype", among=DTYPES, about="The precision of matrix inputs. [auto]"),
-    choice(
-        "--quantize",
-        among=QUANTIZATIONS,
-        about="Faster and smaller, at some cost in quality: fp8 on GPUs, int8 on CPUs.",
-    ),
-    option("--max-memory", type=float, metavar="GIB", about="The device memory to plan for. [what is free]"),
-    click.option("-m/-M", "--mmap/--no-mmap", default=True, help="Map the weights, or read them up front. [map]"),
-    switch("--no-license-info", about="Don't mention a non-commercial licence."),
-    option("--blas-threads", type=int, hidden=True, about="iris.c's; the number of CPU threads."),
-]
+class Flag(click.Option):
+    """Its value is None unless it was given, so that only then does it override a row or an image's record."""
+
+    def __init__(self, name: str, setting: Setting) -> None:
+        self.setting, kind = setting, setting.kind
+        options: dict[str, Any] = {"is_flag": True, "default": None}
+        if not isinstance(kind, Switch):
+            options = {"multiple": True, "metavar": kind.metavar, "callback": self._read}
+        if isinstance(kind, Choice):
+            options["shell_complete"] = lambda _, __, start: [each for each in kind.names if each.startswith(start)]
+        elif isinstance(kind, File):
+            options["type"] = click.Path(readable=False)  # for shell completion
+        declarations = [*(setting.flags or [flag(name)]), name]
+        super().__init__(declarations, help=describe(setting), hidden=setting.group is None, **options)
+
+    def _read(self, context: click.Context, _: object, texts: tuple[str, ...]) -> Any:
+        name, kind = str(self.name), self.setting.kind
+        if not texts or context.resilient_parsing:
+            return None
+        # A later number or choice may override an alias's or a script's. A second prompt or file would be lost.
+        if isinstance(kind, Text | File) and not kind.repeatable and len(set(texts)) > 1:
+            remedy = "put several prompts in a file, and pass -f FILE" if name == "prompt" else "keep one"
+            raise UsageError(f"{self.setting.flag(name)} is given {len(texts)} times; {remedy}")
+        return self.setting.read(name, texts if kind.repeatable else texts[-1])
 
 
-def setup_flags(command: Any) -> Any:
-    """One flag for each field of `loading.ModelSettings`."""
-    for decorate in reversed(SETUP):
-        command = decorate(command)
-    return command
+class Command(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups: dict[str | None, list[tuple[str, str]]] = {title: [] for title in GROUPS}
+        for option in self.get_params(ctx):
+            if row := option.get_help_record(ctx):
+                groups.setdefault(option.setting.group if isinstance(option, Flag) else "Help", []).append(row)
+        for title, rows in groups.items():
+            if rows:
+                with formatter.section(str(title)):
+                    formatter.write_dl(rows)
+
+
+def command(*tables: Mapping[str, Setting]) -> Callable[[Callable[[dict[str, Any]], int]], click.Command]:
+    """A command with a flag for each of these settings. Its function takes the flags that were given."""
+
+    def decorate(function: Callable[[dict[str, Any]], int]) -> click.Command:
+        def call(**flags: Any) -> int:
+            return function({name: value for name, value in flags.items() if value is not None})
+
+        flags = [Flag(name, each) for table in tables for name, each in table.items() if each.flags != ()]
+        return Command(function.__name__, params=[*flags], callback=call, help=function.__doc__)
+
+    return decorate
+
+
+def describe(setting: Setting) -> str:
+    """Its help, with its range or its choices filled in."""
+    kind = setting.kind
+    if isinstance(kind, Whole | Number):
+        return setting.help.format(f"{kind.low:g} to {kind.high:g}")
+    return setting.help.format(", ".join(kind.names)) if isinstance(kind, Choice) else setting.help

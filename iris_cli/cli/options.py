@@ -1,76 +1,90 @@
 """What a command line asks of a whole run, checked before anything slow is imported."""
 
 import os
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from typing import Any
 
-from iris_cli.engine.loading import ModelSettings
 from iris_cli.errors import UsageError
 from iris_cli.jobs.destination import Destination
-from iris_cli.request import MAX_COUNT, RANGES, Request, check_range, fields_from_flags
+from iris_cli.jobs.executor import COUNT
+from iris_cli.model_settings import ModelSettings
+from iris_cli.request import IMAGE, OUTPUT, Request, override
+from iris_cli.settings import File, Switch, Text, Whole, setting, take
+
+BATCHES, SERVER, DISPLAY = "Batches", "Server", "Display"
 
 
-def with_named_model(setup: ModelSettings) -> ModelSettings:
-    """With $IRIS_MODEL spelt out, for a process that has another environment."""
-    return replace(setup, model=os.environ.get("IRIS_MODEL") or None) if setup.model is None else setup
+@dataclass(frozen=True)
+class DisplayOptions:
+    verbose: bool = setting(
+        False, Switch(), DISPLAY, "Also print the settings, and the time of each phase.", "-v", "--verbose"
+    )
+    quiet: bool = setting(False, Switch(), DISPLAY, "Print no progress.", "-q", "--quiet")
+    json: bool = setting(False, Switch(), DISPLAY, "Print a JSON object for each image, in place of its path.")
+    show: bool = setting(False, Switch(), DISPLAY, "Show each image in the terminal.")
+    show_steps: bool = setting(False, Switch(), DISPLAY, "Show it after every step too.")
+    zoom: int | None = setting(None, Whole(1, 16), DISPLAY, "Magnify what is shown, {} times. [1]")
 
 
 @dataclass(frozen=True)
 class Options:
-    settings: dict[str, Any]  # the request's fields that were given
-    destination: Destination
-    setup: ModelSettings
-    prompts: str | None = None
-    source: str | None = None
-    resume: bool = False
-    count: int = 1
-    verbose: bool = False
-    quiet: bool = False
-    json: bool = False
-    show: bool = False
-    show_steps: bool = False
-    zoom: int | None = None
-    server: str | None = None
-    ray: str | None = None
+    written: dict[str, Any]  # the settings of an image that were given
+    model: ModelSettings
+    display: DisplayOptions
+    source: str | None = setting(
+        None, File("IMAGE"), IMAGE, "Take the settings of an Iris image; flags override them.", "--from"
+    )
+    output: str | None = setting(
+        None, File("PATH"), OUTPUT, "A .png, .jpg, .webp or .ppm file, or a folder. [a new name here]", "-o", "--output"
+    )
+    prompts: str | None = setting(
+        None,
+        File(),
+        BATCHES,
+        "A batch of prompts: text, CSV, TSV or JSON Lines. - is standard input.",
+        "-f",
+        "--prompts",
+    )
+    count: int = setting(1, COUNT.kind, BATCHES, COUNT.help)
+    resume: bool = setting(False, Switch(), BATCHES, "Skip the batch's finished images.")
+    server: str | None = setting(None, Text("URL"), SERVER, "Run on a warm `iris serve`; '' runs here. [$IRIS_SERVER]")
+    ray: str | None = setting(None, Text("ADDRESS"), SERVER, "Share out the images over a Ray cluster.")
+    allow_large_images: bool = setting(False, Switch(), None, "iris.c's; always on here.")
 
     @classmethod
     def from_flags(cls, flags: dict[str, Any]) -> "Options":
-        own = {field.name: flags.pop(field.name) for field in fields(cls) if field.name in flags}
-        destination, setup = Destination(flags.pop("output", None)), ModelSettings.take(flags)
-        if "ray" not in own and "," not in (setup.device or ""):
+        own, model = take(cls, flags), ModelSettings(**take(ModelSettings, flags))
+        display = DisplayOptions(**take(DisplayOptions, flags))
+        if "ray" not in own and "," not in (model.device or ""):
             own.setdefault("server", os.environ.get("IRIS_SERVER"))
-        return cls(fields_from_flags(flags), destination, setup, **own)
+        return cls(override({}, flags), model, display, **own)
 
     @property
     def shared_out(self) -> bool:
-        return self.ray is not None or "," in (self.setup.device or "")
+        return self.ray is not None or "," in (self.model.device or "")
 
     def __post_init__(self) -> None:
-        described = "prompt" in self.settings or "embeddings" in self.settings
+        described, display, device = self.written.keys() & {"prompt", "embeddings"}, self.display, self.model.device
         for wrong, message in (
             (not (described or self.prompts or self.source), 'nothing to draw; pass -p "a prompt", or -f FILE'),
             (described and self.prompts, "-f takes the place of a prompt; leave out one of the two"),
             (self.resume and not self.prompts, "--resume continues a batch; add -f FILE"),
-            (self.verbose and self.quiet, "-v and -q contradict each other; keep one"),
-            (self.zoom is not None and not (self.show or self.show_steps), "--zoom needs --show or --show-steps"),
+            (display.verbose and display.quiet, "-v and -q contradict each other; keep one"),
+            (display.zoom and not (display.show or display.show_steps), "--zoom needs --show or --show-steps"),
             (self.server and self.shared_out, "--server takes the place of --ray or a list of devices; keep one"),
-            (self.show_steps and self.shared_out, "--show-steps can't follow several devices at once; use --show"),
+            (display.show_steps and self.shared_out, "--show-steps can't follow several devices at once; use --show"),
             (self.ray == "", "--ray needs a cluster's address; pass HOST:PORT, or auto"),
             (
-                self.ray and self.setup.device not in (None, "cuda", "cpu"),
+                self.ray and device not in (None, "cuda", "cpu"),
                 "--ray takes all of a cluster's devices of one kind; pass --device cuda or cpu, or leave it out",
             ),
             (
-                self.shared_out and self.setup.device and not all(map(str.strip, self.setup.device.split(","))),
+                self.shared_out and device and not all(map(str.strip, device.split(","))),
                 "--device has an empty entry; write the list as cuda:0,cuda:1",
             ),
         ):
             if wrong:
                 raise UsageError(message)
-        check_range("count", self.count, 1, MAX_COUNT)
-        if self.zoom is not None:
-            check_range("zoom", self.zoom, 1, 16)
-        for name in RANGES.keys() & self.settings.keys():
-            check_range(name, self.settings[name], *RANGES[name])
+        Destination(self.output)
         if not (self.prompts or self.source):  # else rows or an image supply the rest
-            Request(**self.settings)
+            Request(**self.written)

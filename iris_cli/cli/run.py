@@ -8,20 +8,23 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
+from iris_cli import STARTED
 from iris_cli.cli.display import Display
 from iris_cli.cli.options import Options
-from iris_cli.engine.loading import ModelSettings, open_pipeline
+from iris_cli.engine.loading import open_pipeline
 from iris_cli.events import Notice
 from iris_cli.images import formats, metadata
-from iris_cli.jobs.executor import Executor, Job, LocalExecutor, nth_seed
+from iris_cli.jobs.destination import Destination
+from iris_cli.jobs.executor import SHOWN_FAULTS, Executor, Job, LocalExecutor
 from iris_cli.jobs.runner import Runner
-from iris_cli.request import Request, random_seed
+from iris_cli.model_settings import ModelSettings
+from iris_cli.request import Request, nth_seed, random_seed
 
 
 def run(options: Options) -> int:
     with ExitStack() as stack:
-        display = stack.enter_context(Display(quiet=options.quiet, verbose=options.verbose, zoom=options.zoom or 1))
-        fields, setup, record = options.settings, options.setup, None
+        display = stack.enter_context(Display(options.display))
+        fields, setup, record = options.written, options.model, None
         if options.source:
             from iris_cli.images import replay
 
@@ -31,14 +34,14 @@ def run(options: Options) -> int:
             if options.server:  # the model's files needn't be on this machine
                 setup = replace(setup, model=setup.model or record["model"], dtype=setup.dtype or record["dtype"])
             else:
-                setup = setup.replaying(record, source)
+                setup = replay.model_settings(setup, record, source)
         chosen = fields.get("seed", -1) >= 0
         seed: int = fields["seed"] if chosen else random_seed()
 
-        batch, destination = None, options.destination
+        batch, destination = None, Destination(options.output)
         if options.prompts:
             from iris_cli.jobs.batch.reader import open_batch
-            from iris_cli.jobs.batch.rows import Batch
+            from iris_cli.jobs.batch.rows import Batch, is_finished
 
             batch = Batch(stack.enter_context(open_batch(options.prompts)), fields, options.count, destination)
             batch.check(display.error)
@@ -54,12 +57,13 @@ def run(options: Options) -> int:
 
         total = options.count if batch is None else batch.total
         executor = stack.enter_context(_open(options, setup, total, display, record))
-        if record and (difference := replay.difference(record, source, executor.origin)):
+        origin = executor.origin
+        if record and (difference := replay.difference(record, source, origin)):
             display(Notice("replay", difference))
-        if record and not setup.quantize and record["quantize"] != executor.origin.quantize:
+        if record and not setup.quantize and record["quantize"] != origin.quantize:
             display(Notice("replay", f"the server's --quantize isn't that of {source}, so the image will differ"))
         if batch is None:
-            jobs = _copies(request, seed, options)
+            jobs = _copies(request, seed, options.count, destination)
             if total > 1:  # one image is refused as quickly by making it
                 executor.check(request)
         else:
@@ -67,8 +71,25 @@ def run(options: Options) -> int:
                 batch.check(display.error, executor)
             if options.resume and not chosen and (earlier := batch.earlier_seed(executor)) is not None:
                 seed = earlier
-            jobs = batch.jobs(seed)
-        return Runner(options, executor, display).run(jobs, total)
+            jobs = (job for job in batch.jobs(seed) if not (options.resume and is_finished(job, executor)))
+        if options.display.verbose:
+            precision = origin.dtype + (f" with {origin.quantize}" if origin.quantize else "")
+            display.say(f"model {origin.model}, backend {origin.backend}, device {origin.device}, {precision}")
+        runner = Runner(executor, display, options.display.show_steps)
+        runner.run(jobs, total, STARTED)
+        if batch:
+            _summarize(runner, total, display)
+        return 1 if runner.failed_lines else 0
+
+
+def _summarize(runner: Runner, total: int, display: Display) -> None:
+    failed, skipped = len(runner.failed_lines), total - runner.made - len(runner.failed_lines)
+    summary = f"made {runner.made} of {total} images" + f"; {skipped} were finished already" * bool(skipped)
+    if not failed:
+        return display.say(summary)
+    lines = [str(line) for line in sorted(set(runner.failed_lines))]
+    where = ", ".join(lines[:SHOWN_FAULTS]) + " and more" * (len(lines) > SHOWN_FAULTS)
+    display.error(f"{summary}; {failed} failed (line {where}); mend those and add --resume")
 
 
 def _open(
@@ -85,12 +106,11 @@ def _open(
     return nullcontext(LocalExecutor(open_pipeline(setup, display, record)))
 
 
-def _copies(request: Request, first_seed: int, options: Options) -> Iterable[Job]:
-    destination = options.destination
-    for index in range(options.count):
+def _copies(request: Request, first_seed: int, count: int, destination: Destination) -> Iterable[Job]:
+    for index in range(count):
         seed = nth_seed(first_seed, index)
         if destination.file is None:
             path = destination.single(request.prompt, seed)
         else:
-            path = destination.file if options.count == 1 else destination.numbered(index + 1, request.prompt)
+            path = destination.file if count == 1 else destination.numbered(index + 1, request.prompt)
         yield Job(replace(request, seed=seed), path, replaces=path == destination.file)

@@ -15,12 +15,11 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from iris_cli.cli.options import with_named_model
-from iris_cli.engine.loading import ModelSettings
 from iris_cli.errors import IrisError, UsageError, first_line
 from iris_cli.events import Callback, Notice
 from iris_cli.extras import require
 from iris_cli.hub import assembly, repos
+from iris_cli.model_settings import ModelSettings
 
 if TYPE_CHECKING:
     from iris_cli.cluster.driver import Cluster
@@ -35,9 +34,9 @@ Place = tuple[str, dict[str, Any]]  # a worker's device, and what it asks Ray fo
 def open_cluster(address: str | None, setup: ModelSettings, images: int, on_event: Callback) -> Iterator["Cluster"]:
     """On the cluster at that address, or else on the devices that the setup lists."""
     require("ray", "a list of devices" if address is None else "--ray")
-    setup = with_named_model(setup)
+    setup = setup.with_named_model()
     if address is None:
-        choice = assembly.choose(setup.model, setup.parts, setup.lora)
+        choice = assembly.choose(setup)
         if choice.model and not choice.replaced:
             repos.locate(choice.model, on_event)  # a download from here shows its progress
     with private() if address is None else _joined(address):

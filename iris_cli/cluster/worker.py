@@ -7,12 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from iris_cli import __version__
-from iris_cli.engine.loading import ModelSettings, open_pipeline
+from iris_cli.engine.loading import open_pipeline
 from iris_cli.errors import IrisError
 from iris_cli.events import Event, Notice
 from iris_cli.images import formats
 from iris_cli.images.metadata import Origin, Record
 from iris_cli.jobs.wire import Received, WireRequest
+from iris_cli.model_settings import ModelSettings
 
 
 class Notices(list[Notice]):

@@ -1,11 +1,11 @@
 """A request in, an image out."""
 
 import math
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from iris_cli.engine.generation import Generation
 from iris_cli.engine.memory_plan import GIB, Needs
@@ -21,8 +21,9 @@ from iris_cli.images.pictures import check_files
 from iris_cli.kernels.backends import DTYPE_NAMES, open_backend
 from iris_cli.kernels.contract import F32
 from iris_cli.kernels.runtime.device import is_out_of_memory
+from iris_cli.model_settings import ModelSettings, Name
 from iris_cli.models.families.model import open_model
-from iris_cli.request import BACKENDS, DTYPES, MEMORY, QUANTIZATIONS, Request, check_range, random_seed
+from iris_cli.request import Request, random_seed
 from iris_cli.result import Result
 
 TILE = 512
@@ -36,37 +37,17 @@ class Pipeline:
     It makes one image at a time: don't share it between threads without a lock.
     """
 
-    def __init__(
-        self,
-        model: assembly.Name | None = None,
-        *,
-        backend: str = "auto",
-        device: str | None = None,
-        dtype: str = "auto",
-        quantize: str | None = None,
-        mmap: bool = True,
-        lora: Sequence[assembly.Name] = (),
-        transformer: assembly.Name | None = None,
-        text_encoder: assembly.Name | None = None,
-        vae: assembly.Name | None = None,
-        tokenizer: assembly.Name | None = None,
-        max_memory: float | None = None,
-        on_event: Callback = ignore,
-    ) -> None:
-        for name, value, choices in (("backend", backend, BACKENDS), ("dtype", dtype, DTYPES)):
-            if value not in choices:
-                raise UsageError(f"the {name} must be one of {', '.join(choices)}")
-        if quantize not in (None, *QUANTIZATIONS):
-            raise UsageError(f"--quantize must be {' or '.join(QUANTIZATIONS)}")
-        if max_memory is not None:
-            check_range("max_memory", max_memory, *MEMORY)
-        parts = {"transformer": transformer, "text_encoder": text_encoder, "vae": vae, "tokenizer": tokenizer}
-        choice = assembly.choose(model, parts, [lora] if isinstance(lora, str | os.PathLike) else lora)
-        self._on_event = on_event
-        self._ops = ops = open_backend(backend, device, dtype, lambda text: on_event(Notice("backend", text)), quantize)
+    def __init__(self, model: Name | None = None, *, on_event: Callback = ignore, **options: Any) -> None:
+        """The options are the fields of `ModelSettings`."""
+        settings, self._on_event = ModelSettings(model, **options), on_event
+        choice, quantize, max_memory = assembly.choose(settings), settings.quantize, settings.max_memory
+        backend, dtype = settings.backend or "auto", settings.dtype or "auto"
+        self._ops = ops = open_backend(
+            backend, settings.device, dtype, lambda text: on_event(Notice("backend", text)), quantize
+        )
         sources, name = assembly.assemble(choice, on_event)
         self._model = opened = open_model(sources)
-        self._placement = Placement(opened, ops, mmap, None if max_memory is None else int(max_memory * GIB))
+        self._placement = Placement(opened, ops, settings.mmap, None if max_memory is None else int(max_memory * GIB))
         self._prompts = Prompts(opened, ops)
         self._coming: list[Request] = []
         files = metadata.note_files(sources, opened.digests)
@@ -77,7 +58,7 @@ class Pipeline:
             metadata.remember_model(opened.fingerprint, sources.folder)
         if sources.folder == DEMO:
             on_event(Notice("demo", "the demo is a toy that draws only emoji, materials and shapes; see `iris models`"))
-        if self._model.license_note:
+        if self._model.license_note and not settings.no_license_info:
             on_event(Notice("license", f"{name} {self._model.license_note}"))
 
     def generate(self, request: Request, on_event: Callback | None = None, *, previews: bool = False) -> Result:

@@ -6,7 +6,7 @@ Importing this module doesn't import torch.
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,11 +14,10 @@ from iris_cli.errors import IrisError, UsageError
 from iris_cli.events import Callback, Notice
 from iris_cli.hub import repos
 from iris_cli.hub.catalog import KNOWN, default_model, short_name
+from iris_cli.model_settings import ModelSettings
 from iris_cli.models.loading import layout
-from iris_cli.request import flag
+from iris_cli.settings import flag
 
-Name = str | os.PathLike[str]
-MAX_LORAS = 32
 MAX_SCALE = 100
 # Z-Image's base model has no word of its own: its files are named z_image_bf16, z-image-Q8_0 and the like.
 BASE_NAME = re.compile(r"base|^z[-_]?image[-_.](b?fp?\d|i?q\d|int8|nvfp4|safetensors|gguf)")
@@ -32,7 +31,8 @@ class Choice(NamedTuple):
     loras: list[tuple[Path, float]]
 
 
-def choose(model: Name | None, parts: Mapping[str, Name | None], loras: Sequence[Name]) -> Choice:
+def choose(settings: ModelSettings) -> Choice:
+    model, parts, loras = settings.model, settings.parts, settings.lora
     replaced = {part: Path(name) for part, name in parts.items() if name is not None}
     name: str | None
     name = given = default_model() if model is None else os.fspath(model)
@@ -52,8 +52,6 @@ def choose(model: Name | None, parts: Mapping[str, Name | None], loras: Sequence
             layout.container(path)
     if name is not None:
         repos.on_disk(name, _others(replaced))
-    if len(loras) > MAX_LORAS:
-        raise UsageError(f"there are {len(loras)} LoRAs and the limit is {MAX_LORAS}; leave some out")
     return Choice(name, replaced, [parse_lora(os.fspath(text)) for text in loras])
 
 

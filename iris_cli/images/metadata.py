@@ -7,17 +7,17 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from iris_cli import __version__, files
 from iris_cli.cache import cache_folder
 from iris_cli.errors import IrisError, UsageError, first_line
+from iris_cli.model_settings import ModelSettings
 from iris_cli.models.loading.layout import PARTS, Sources
-from iris_cli.request import BACKENDS, DTYPES, QUANTIZATIONS, Picture, Request
+from iris_cli.request import Picture, Request, map_files
 
 FORMAT = 1
 Record = dict[str, Any]
@@ -36,7 +36,7 @@ class Origin(NamedTuple):
 
 
 def describe(request: Request, origin: Origin) -> Record:
-    settings = map_files({field.name: getattr(request, field.name) for field in fields(request)}, describe_file)
+    settings = map_files(request.values(), describe_file)
     made = {name: value for name, value in origin._asdict().items() if name != "files"}
     made |= {"files": list(origin.files)} if origin.files else {}
     return {"format": FORMAT, "iris": __version__, **made, "settings": settings}
@@ -52,17 +52,6 @@ def note_files(sources: Sources, digests: Mapping[tuple[str, Path], bytes]) -> l
         remember_model(fingerprint, path)
         entries.append({"part": part, "name": path.name, "fingerprint": fingerprint, **more})
     return entries
-
-
-def map_files(settings: Mapping[str, Any], change: Callable[[Any, str], Any]) -> dict[str, Any]:
-    """The settings with `change(file, its flag)` in place of each input file."""
-    changed = dict(settings)
-    for name in ("embeddings", "init", "mask"):
-        if changed.get(name) is not None:
-            changed[name] = change(changed[name], f"--{name}")
-    if "inputs" in changed:
-        changed["inputs"] = [change(source, "--input") for source in changed["inputs"]]
-    return changed
 
 
 def describe_file(source: Picture, flag: str) -> dict[str, str]:
@@ -90,20 +79,14 @@ def parse(text: str, source: str) -> Record:
         map_files(settings, lambda entry, _: texts.extend([entry["name"], entry["sha256"]]))
         if not all(isinstance(text, str) and "\0" not in text and len(text) < 1000 for text in texts):
             raise ValueError("a name is not text")
-        if (
-            origin.backend not in BACKENDS
-            or origin.dtype not in DTYPES
-            or origin.quantize not in (None, *QUANTIZATIONS)
-        ):
-            raise ValueError("an unknown backend or precision")
+        ModelSettings(backend=origin.backend, dtype=origin.dtype, quantize=origin.quantize)
         if not all(re.fullmatch("[0-9a-f]{16}", entry["fingerprint"]) for entry in (record, *used)):
             raise ValueError("a malformed fingerprint")
         for entry in used:
             if entry["part"] not in PARTS and (entry["part"] != "lora" or type(entry["scale"]) not in (int, float)):
                 raise ValueError("an unknown kind of file")
-        if settings.keys() != {field.name for field in fields(Request)}:
-            raise ValueError("missing or unknown settings")
         request = Request(**settings)
+        record["settings"] = map_files(request.values(), lambda entry, _: entry)  # defaults, for any that it lacks
         if None in (request.width, request.height, request.steps, request.seed, request.guidance):
             raise ValueError("a setting is empty")
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, UsageError) as error:
@@ -130,7 +113,7 @@ def parameters(record: Record) -> str:
     }
     last = ", ".join(f"{key}: {value}" for key, value in details.items() if value is not None)
     guard = " " * prompt.startswith(("Steps: ", "Negative prompt:"))
-    return "\n".join([guard + prompt, *[f"Negative prompt: {negative}"] * bool(negative), last])
+    return "\n".join([guard + prompt, *[f"Negative prompt: {negative}"] * bool(settings["negative_prompt"]), last])
 
 
 def remember_model(fingerprint: str, path: Path) -> None:

@@ -7,6 +7,7 @@ only of a model in our own catalogue.
 import shlex
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ from iris_cli.hub.catalog import short_name
 from iris_cli.images import metadata
 from iris_cli.images.metadata import Record
 from iris_cli.images.pictures import MAX_BYTES
-from iris_cli.request import Request, flag, override
+from iris_cli.model_settings import PARTS, ModelSettings
+from iris_cli.request import SETTINGS, map_files, override, unlike_defaults
+from iris_cli.settings import flag
 from iris_cli.text import UNSAFE
 
 
@@ -33,7 +36,19 @@ def fields(record: Record, image: Path, changes: Mapping[str, Any]) -> dict[str,
         raise IrisError(f"{image} was made with {what}, which isn't here or has changed; pass it with {option}")
 
     kept = {name: value for name, value in override(record["settings"], changes).items() if name not in changes}
-    return metadata.map_files(kept, find) | dict(changes)
+    return map_files(kept, find) | dict(changes)
+
+
+def model_settings(given: ModelSettings, record: Record, image: Path) -> ModelSettings:
+    """With the image's own model, LoRAs and precision, where the flags name none. -d replaces all parts."""
+    parts = [part for part in ("lora", *(() if given.model else PARTS)) if not getattr(given, part)]
+    return replace(
+        given,
+        model=given.model or str(model(record, image)),
+        dtype=given.dtype or record["dtype"],
+        quantize=given.quantize or record["quantize"],
+        **model_files(record, image, parts),
+    )
 
 
 def model(record: Record, image: Path) -> str | Path:
@@ -78,18 +93,15 @@ def difference(record: Record, image: Path, origin: metadata.Origin) -> str | No
 
 def command(record: Record) -> str:
     """The command for bash or zsh that makes the image again."""
-    settings = metadata.map_files(record["settings"], lambda entry, _: entry["name"] or "PICTURE")
-    words, blank = ["iris", "generate", "-d", record["model"]], Request()
+    settings = map_files(record["settings"], lambda entry, _: entry["name"] or "PICTURE")
+    words = ["iris", "generate", "-d", record["model"]]
     words += [word for part, value in file_flags(record) for word in (flag(part), value)]
     if not settings["embeddings"]:
         words += ["-p", settings["prompt"]]
-    for name, value in settings.items():
-        if name == "inputs":
-            words += [word for source in value for word in ("-i", source)]
-        elif name != "prompt" and value != getattr(blank, name):
-            words += (
-                [flag(value)] if name == "schedule" else [flag(name)] if value is True else [flag(name), str(value)]
-            )
+    for name, value in unlike_defaults(settings | {"prompt": ""}).items():
+        option = SETTINGS[name].flag(name)
+        for each in value if SETTINGS[name].kind.repeatable else [value]:
+            words += [flag(each)] if name == "schedule" else [option] if each is True else [option, str(each)]
     words += ["--backend", record["backend"], "--dtype", record["dtype"]]
     words += ["--quantize", record["quantize"]] if record["quantize"] else []
     return " ".join(map(_quote, words))

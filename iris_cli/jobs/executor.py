@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 from iris_cli.images import formats, metadata
-from iris_cli.request import MAX_SEED, Request
+from iris_cli.request import Request
+from iris_cli.settings import Setting, Whole
 
 if TYPE_CHECKING:
     from iris_cli.engine.pipeline import Pipeline
 
 T = TypeVar("T")
 SHOWN_FAULTS = 20
+COUNT = Setting(Whole(1, 1_000_000), None, "The number of images for each prompt. [1]")
 ANTICIPATED = 32  # jobs that a pipeline is told of before their turn
 
 
@@ -26,10 +28,6 @@ class Job:
     replaces: bool = False  # only a file that -o named outright
     line: int | None = None
     offset: int | None = None  # from the run's seed, unless the row has its own
-
-
-def nth_seed(seed: int, offset: int) -> int:
-    return (seed + offset) % (MAX_SEED + 1)
 
 
 def looking_ahead(items: Iterable[T], count: int) -> Iterator[tuple[T, list[T]]]:

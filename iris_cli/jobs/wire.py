@@ -9,21 +9,20 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from iris_cli.errors import IrisError, UsageError
 from iris_cli.events import Callback, Event, Notice
 from iris_cli.images import metadata
-from iris_cli.request import MAX_INPUTS, Request
+from iris_cli.request import MAX_INPUTS, SETTINGS, Request, map_files, unlike_defaults
 
 if TYPE_CHECKING:
     from iris_cli.engine.pipeline import Pipeline
     from iris_cli.result import Result
 
 WireRequest = dict[str, Any]
-DEFAULTS = {field.name: field.default for field in fields(Request)}
 MAX_NAME = 999  # characters, as in a record
 
 
@@ -44,8 +43,7 @@ def pack(request: Request, limit: float = math.inf) -> WireRequest:
         except OSError as error:
             raise IrisError(f"can't read {path} ({error.strerror}); check the path") from error
 
-    given = {name: value for name, default in DEFAULTS.items() if (value := getattr(request, name)) != default}
-    return metadata.map_files(given, read)
+    return map_files(unlike_defaults(request.values()), read)
 
 
 class Received:
@@ -54,12 +52,12 @@ class Received:
     def __init__(self, wire_request: Mapping[str, Any], folder: str) -> None:
         self.folder = folder
         self.names: list[str] = []
-        if unknown := wire_request.keys() - DEFAULTS.keys():
-            raise UsageError(f"{min(unknown)[:40]!r} isn't a setting; use {', '.join(DEFAULTS)}")
+        if unknown := wire_request.keys() - SETTINGS.keys():
+            raise UsageError(f"{min(unknown)[:40]!r} isn't a setting; use {', '.join(SETTINGS)}")
         given = {name: value for name, value in wire_request.items() if value is not None}
         if not isinstance(inputs := given.get("inputs", []), list) or len(inputs) > MAX_INPUTS:
             raise UsageError(f"inputs must be a list of at most {MAX_INPUTS} files")
-        self.request = Request(**metadata.map_files(given, self._store))
+        self.request = Request(**map_files(given, self._store))
 
     def _store(self, file: Any, option: str) -> Path:
         try:
@@ -97,9 +95,7 @@ class Received:
         return re.sub(stored, lambda match: self.names[int(match[1])] or f"file {int(match[1]) + 1}", text)
 
     def _named_record(self, record: metadata.Record) -> metadata.Record:
-        settings = metadata.map_files(
-            record["settings"], lambda file, _: file | {"name": self.names[int(file["name"])]}
-        )
+        settings = map_files(record["settings"], lambda file, _: file | {"name": self.names[int(file["name"])]})
         return record | {"settings": settings}
 
     @contextmanager

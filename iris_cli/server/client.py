@@ -11,16 +11,16 @@ from time import sleep
 from typing import Any
 from urllib.parse import urlsplit
 
-from iris_cli.cli.options import with_named_model
-from iris_cli.engine.loading import ModelSettings
 from iris_cli.errors import IrisError, UsageError, first_line
 from iris_cli.events import Block, Callback, Notice, Phase, Preview, Step
 from iris_cli.images import metadata
 from iris_cli.jobs.destination import format_of
 from iris_cli.jobs.executor import Drawn, Job, Turns
 from iris_cli.jobs.wire import WireRequest, pack
-from iris_cli.request import Request, flag
+from iris_cli.model_settings import ModelSettings
+from iris_cli.request import Request
 from iris_cli.server.protocol import MAX_BODY, TOO_LARGE, api_key, comparable
+from iris_cli.settings import flag
 
 CONNECT_SECONDS = 10
 RETRY_SECONDS = 1
@@ -48,7 +48,7 @@ class Client:
 
     def _match(self, setup: ModelSettings, served: dict[str, Any]) -> None:
         """The server opened its model long ago, so a flag for that can only confirm what it runs."""
-        setup = replace(with_named_model(setup), no_license_info=False)
+        setup = replace(setup.with_named_model(), no_license_info=False)
         origin, unset = self.origin._asdict(), comparable(ModelSettings())
         for name, value in comparable(setup).items():
             if value not in (unset[name], "auto", served.get(name), origin.get(name)):

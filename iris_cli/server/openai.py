@@ -12,12 +12,14 @@ from starlette.exceptions import HTTPException
 from iris_cli.errors import IrisError, UsageError
 from iris_cli.hub.catalog import short_name
 from iris_cli.images.pictures import opened
-from iris_cli.jobs.batch import cells
 from iris_cli.jobs.wire import WireRequest, wrap
+from iris_cli.request import FILES, WRITTEN, override
 from iris_cli.server.job_queue import file_name
+from iris_cli.settings import Setting, Whole
 
-MAX_N = 10
-NUMBERS = {name: cells.READERS[name] for name in ("seed", "steps", "guidance", "strength")} | {"n": cells.whole}
+# Every setting of an image is an extra field, but for those that OpenAI's API has its own way to give.
+FIELDS = {name: each for name, each in WRITTEN.items() if name not in (*FILES, "width", "height")}
+FIELDS["n"] = Setting(Whole(1, 10), None, "The number of images.")
 # The values that ask for nothing but what Iris does anyway.
 HARMLESS = {
     "response_format": ("b64_json",),
@@ -55,13 +57,8 @@ def read(body: Mapping[str, Any], served: str) -> Order:
     wire_request: WireRequest = {}
     for name, value in fields.items():
         shown, word = f"{name[:40]} {str(value)[:40]!r}", str(value).strip().lower()
-        if name in ("prompt", "negative_prompt"):
-            wire_request[name] = value
-        elif name in NUMBERS:
-            try:
-                wire_request[name] = NUMBERS[name](value)
-            except ValueError:
-                raise UsageError(f"{shown} isn't a number of the right kind; correct it") from None
+        if name in FIELDS:
+            wire_request[name] = FIELDS[name].read(name, value)
         elif name == "size":
             if size := re.fullmatch(r"(\d{1,9}) ?[x×] ?(\d{1,9})", word):
                 wire_request["width"], wire_request["height"] = map(int, size.groups())
@@ -70,9 +67,8 @@ def read(body: Mapping[str, Any], served: str) -> Order:
         elif word not in HARMLESS.get(name, ()):
             remedy = f"use {' or '.join(HARMLESS[name])}" if name in HARMLESS else "leave it out"
             raise UsageError(f"Iris has nothing like {shown}; {remedy}")
-    if not 1 <= (n := wire_request.pop("n", 1)) <= MAX_N:
-        raise UsageError(f"n must be from 1 to {MAX_N}")
-    return Order(wire_request, n, file)
+    n = wire_request.pop("n", 1)
+    return Order(override({}, wire_request), n, file)
 
 
 def pictures(images: list[Upload], mask: Upload | None, starts: bool, folder: str) -> WireRequest:

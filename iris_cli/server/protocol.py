@@ -5,9 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from iris_cli.engine.loading import ModelSettings
 from iris_cli.errors import UsageError
 from iris_cli.hub.catalog import short_name
+from iris_cli.model_settings import ModelSettings
 from iris_cli.models.loading.layout import index_file
 
 MAX_BODY = 64 << 20
@@ -35,6 +35,6 @@ def comparable(setup: ModelSettings) -> dict[str, Any]:
 
     flags = asdict(setup)
     flags |= {name: spell(value) for name, value in flags.items() if name not in ("backend", "device", "dtype")}
-    if (short := short_name(setup.model or "")) and not index_file(Path(setup.model or "")).is_file():
+    if (short := short_name(str(setup.model or ""))) and not index_file(Path(setup.model or "")).is_file():
         flags["model"] = short
     return flags

@@ -17,13 +17,12 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response, StreamingResponse
 
 from iris_cli import __version__
-from iris_cli.engine.loading import ModelSettings
 from iris_cli.errors import UsageError
 from iris_cli.events import Notice, Preview
 from iris_cli.images import formats
-from iris_cli.jobs.executor import nth_seed
 from iris_cli.jobs.wire import Received
-from iris_cli.request import MAX_INPUTS
+from iris_cli.model_settings import ModelSettings
+from iris_cli.request import MAX_INPUTS, nth_seed
 from iris_cli.result import Result
 from iris_cli.server import openai
 from iris_cli.server.job_queue import JobQueue, file_name

@@ -1,29 +1,24 @@
 """Start the server: take the address, load the model, and answer until interrupted."""
 
 import socket
+from collections.abc import Callable
 
 import uvicorn
 
-from iris_cli.cli.display import Display
-from iris_cli.cli.options import with_named_model
-from iris_cli.engine.loading import ModelSettings, open_pipeline
+from iris_cli.engine.loading import open_pipeline
 from iris_cli.errors import IrisError, UsageError, first_line
-from iris_cli.events import Event, Notice
+from iris_cli.events import Callback, Event, Notice
+from iris_cli.model_settings import ModelSettings
 from iris_cli.server.job_queue import JobQueue
 from iris_cli.server.middleware import Middleware, is_loopback
-from iris_cli.server.protocol import api_key
 from iris_cli.server.routes import routes
 
 GRACE_SECONDS = 5  # for accepted requests to finish, once the server is told to stop
 
 
-def serve(setup: ModelSettings, host: str, port: int) -> None:
-    key = api_key()
-    with listen(host, port, key) as listener:
-        server = open_server(setup, key)
-        host, port = listener.getsockname()[:2]
-        print(f"http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
-        server.run([listener])
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 def listen(host: str, port: int, key: str) -> socket.socket:
@@ -39,20 +34,19 @@ def listen(host: str, port: int, key: str) -> socket.socket:
     return listener
 
 
-def open_server(setup: ModelSettings, key: str) -> uvicorn.Server:
+def open_server(model: ModelSettings, key: str, on_event: Callback, log: Callable[[str], None]) -> uvicorn.Server:
     notices: list[Notice] = []
 
     def show(event: Event) -> None:
-        display(event)
+        on_event(event)
         if isinstance(event, Notice) and event.topic in ("demo", "license", "model"):  # for each client's user too
             notices.append(event)
 
-    with Display() as display:
-        queue = JobQueue(open_pipeline(setup, show))
-        queue.warm(show)
+    queue = JobQueue(open_pipeline(model, show))
+    queue.warm(show)
     origin = queue.pipeline.origin
-    display.say(f"serving {origin.model} on {origin.device}; Ctrl-C stops it")
-    app = Middleware(routes(queue, with_named_model(setup), notices), key, display.say)
+    log(f"serving {origin.model} on {origin.device}; Ctrl-C stops it")
+    app = Middleware(routes(queue, model.with_named_model(), notices), key, log)
     return uvicorn.Server(
         uvicorn.Config(app, lifespan="off", ws="none", log_level="critical", timeout_graceful_shutdown=GRACE_SECONDS)
     )

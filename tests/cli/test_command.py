@@ -20,6 +20,7 @@ from PIL import Image
 import iris_cli
 from iris_cli import Block, Notice, Phase, Preview, Request, Step, files
 from iris_cli.cli.display import Display
+from iris_cli.cli.options import DisplayOptions
 
 
 def listing(folder="."):
@@ -139,7 +140,7 @@ def test_verbose_times_add_up(iris):
 @pytest.mark.parametrize("verbose", [False, True])
 def test_the_memory_plan_is_shown_only_with_v(capsys, verbose):
     for topic in ("plan", "memory"):
-        Display(verbose=verbose)(Notice(topic, topic))
+        Display(DisplayOptions(verbose=verbose))(Notice(topic, topic))
     assert capsys.readouterr().err == "note: plan\n" * verbose + "note: memory\n"
 
 

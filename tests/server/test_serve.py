@@ -33,9 +33,10 @@ from PIL import Image
 from starlette.exceptions import HTTPException
 
 from iris_cli import IrisError, Request, Result, extras
-from iris_cli.engine.loading import ModelSettings
 from iris_cli.images.formats import encode, read_record
 from iris_cli.jobs import wire
+from iris_cli.model_settings import ModelSettings
+from iris_cli.request import SETTINGS
 from iris_cli.server import client, middleware, routes, serving
 from iris_cli.server import openai as fields
 from iris_cli.server.protocol import MAX_BODY
@@ -49,7 +50,7 @@ class Served:
 
     def __init__(self, setup, key):
         self.listener = serving.listen("127.0.0.1", 0, key)
-        self.port, self.server = self.listener.getsockname()[1], serving.open_server(setup, key)
+        self.port, self.server = self.listener.getsockname()[1], serving.open_server(setup, key, print, print)
         self.url, self.middleware = f"http://127.0.0.1:{self.port}", self.server.config.app
         self.middleware.log = lambda line: None
         self.thread = threading.Thread(target=self.server.run, args=[[self.listener]])
@@ -354,7 +355,7 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["name", "data"]), inner),
     max_leaves=4,
 )
-NAMES = [*wire.DEFAULTS, *fields.HARMLESS, "n", "size", "model", "output_format"]
+NAMES = [*SETTINGS, *fields.HARMLESS, "n", "size", "model", "output_format"]
 
 
 @given(st.dictionaries(st.sampled_from(NAMES), VALUES, max_size=2), st.binary(max_size=20))

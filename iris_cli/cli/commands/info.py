@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from iris_cli.request import Request
+from iris_cli.request import map_files, unlike_defaults
 from iris_cli.text import printable
 
 
@@ -14,14 +14,13 @@ from iris_cli.text import printable
 @click.option("--json", "as_json", is_flag=True, help="Print the image's own record.")
 def info(image: str, as_json: bool) -> None:
     """Print an image's settings, and the command that makes it again."""
-    from iris_cli.images import formats, metadata, replay
+    from iris_cli.images import formats, replay
 
     record = formats.read_record(Path(image))
     if as_json:
         print(json.dumps(record))
         return
-    settings, blank = metadata.map_files(record["settings"], lambda entry, _: entry["name"]), Request()
-    shown = {name: value for name, value in settings.items() if value not in ([], getattr(blank, name))}
+    shown = unlike_defaults(map_files(record["settings"], lambda entry, _: entry["name"]))
     shown |= {
         name: record[name] for name in ("model", "backend", "device", "dtype", "quantize", "iris") if record[name]
     }

@@ -2,6 +2,7 @@
 
 import click
 
+from iris_cli.cli.options import DisplayOptions
 from iris_cli.hub.catalog import DEMO_DRAWS, KNOWN
 
 
@@ -27,6 +28,6 @@ def download(name: str) -> None:
     from iris_cli.cli.display import Display
     from iris_cli.hub import repos
 
-    with Display() as display:
+    with Display(DisplayOptions()) as display:
         folder = repos.locate(name, display).folder
     print(folder)

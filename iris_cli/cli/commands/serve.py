@@ -1,25 +1,32 @@
-"""`iris serve`: its flags. iris_cli/server does the work."""
+"""`iris serve`. iris_cli/server does the work."""
 
 from typing import Any
 
-import click
-
-from iris_cli.cli.flags import given, setup_flags
-from iris_cli.engine.loading import ModelSettings
+from iris_cli.cli.flags import command
+from iris_cli.cli.options import SERVER, DisplayOptions
 from iris_cli.extras import require
-from iris_cli.request import check_range
+from iris_cli.model_settings import ModelSettings
+from iris_cli.settings import Setting, Text, Whole, declared, take
+
+OWN = {
+    "host": Setting(Text("HOST"), SERVER, "Any address but loopback needs $IRIS_API_KEY. [127.0.0.1]"),
+    "port": Setting(Whole(0, 65535), SERVER, "0 takes a free one. [8000]"),
+}
 
 
-@click.command()
-@setup_flags
-@click.option("--host", default="127.0.0.1", help="Any address but loopback needs $IRIS_API_KEY. [127.0.0.1]")
-@click.option("--port", default=8000, help="0 takes a free one. [8000]")
-def serve(host: str, port: int, **flags: Any) -> None:
+@command(declared(ModelSettings), OWN)
+def serve(flags: dict[str, Any]) -> int:
     """Keep a model warm for `iris generate --server` and for clients of OpenAI's images API."""
-    setup = ModelSettings.take(given(flags))
-    check_range("port", port, 0, 65535)
+    model = ModelSettings(**take(ModelSettings, flags))
     require("serve", "`iris serve`")
 
-    from iris_cli.server import serving
+    from iris_cli.cli.display import Display
+    from iris_cli.server import protocol, serving
 
-    serving.serve(setup, host, port)
+    key = protocol.api_key()
+    with serving.listen(flags.pop("host", "127.0.0.1"), flags.pop("port", 8000), key) as listener:
+        with Display(DisplayOptions()) as display:
+            server = serving.open_server(model, key, display, display.say)
+        print(serving.url_of(listener), flush=True)
+        server.run([listener])
+    return 0

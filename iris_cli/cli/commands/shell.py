@@ -1,21 +1,24 @@
-"""`iris shell`: its flags. iris_cli/shell does the work."""
+"""`iris shell`. cli/shell does the work."""
 
 from typing import Any
 
-import click
+from iris_cli.cli.flags import command
+from iris_cli.cli.options import DisplayOptions
+from iris_cli.model_settings import ModelSettings
+from iris_cli.request import OUTPUT
+from iris_cli.settings import File, Setting, declared, take
 
-from iris_cli.cli.flags import given, option, setup_flags, switch
-from iris_cli.engine.loading import ModelSettings
+OWN = {
+    "output": Setting(File("FOLDER"), OUTPUT, "Where every image goes. [a new temporary folder]", ("-o", "--output")),
+    "verbose": declared(DisplayOptions)["verbose"],
+}
 
 
-@click.command()
-@setup_flags
-@option("-o", "--output", metavar="FOLDER", about="Where every image goes. [a new temporary folder]")
-@switch("-v", "--verbose", about="Print the configuration and each phase's and step's time.")
-def shell(output: str | None, verbose: bool | None, **flags: Any) -> int:
+@command(declared(ModelSettings), OWN)
+def shell(flags: dict[str, Any]) -> int:
     """Keep a model warm, and make and edit images at a prompt."""
-    setup = ModelSettings.take(given(flags))
+    model = ModelSettings(**take(ModelSettings, flags))
 
     from iris_cli.cli.shell.loop import run
 
-    return run(setup, output, bool(verbose))
+    return run(model, flags.pop("output", None), flags.pop("verbose", False))

@@ -6,11 +6,14 @@ from collections.abc import Callable
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
+from iris_cli.cli.flags import describe
+from iris_cli.cli.options import DisplayOptions
 from iris_cli.errors import UsageError
-from iris_cli.jobs.batch import cells
-from iris_cli.request import MAX_INPUTS, MAX_PROMPT, MIN_SIDE, RANGES, check_range
+from iris_cli.request import MAX_INPUTS, MAX_PROMPT, MIN_SIDE, WRITTEN
+from iris_cli.settings import File, Setting, Switch, declared
 
 MAX_EXPLORE = 100
+DEFAULT = "default"
 SIZE = re.compile(r"(\d{1,9})[xX×](\d{1,9})", re.ASCII)
 REFERENCE = re.compile(r"\$(\d{0,9})\s*", re.ASCII)
 Size = tuple[int, int]
@@ -23,28 +26,20 @@ class Draw(NamedTuple):
     copies: int = 1
 
 
+class Default:
+    """The value that returns a setting to its default."""
+
+
 class Command(NamedTuple):
     name: str
     value: Any = None  # None where there is no argument
-
-
-def _ranged(read: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
-    def checked(text: str) -> float:
-        try:
-            if low <= (value := read(text)) <= high:
-                return value
-        except ValueError:
-            pass
-        raise ValueError(f"a {'whole ' * isinstance(low, int)}number from {low} to {high}")
-
-    return checked
 
 
 def _size(text: str) -> Size:
     if not (match := SIZE.fullmatch(text)):
         raise ValueError("a size such as 512x512")
     for name, side in zip(("width", "height"), match.groups(), strict=True):
-        check_range(name, int(side), *RANGES[name])
+        WRITTEN[name].check(name, int(side))
     return int(match[1]), int(match[2])
 
 
@@ -72,32 +67,44 @@ class Syntax(NamedTuple):
     about: str
 
 
-COMMANDS = {
-    "seed": Syntax("[N]", _ranged(cells.whole, *RANGES["seed"]), "fix the seed; -1 is random"),
-    "size": Syntax("[WxH]", _size, "set the size of new images; an edit keeps its first image's"),
-    "steps": Syntax("[N]", _ranged(cells.whole, 0, RANGES["steps"][1]), "set the steps; 0 is the model's"),
-    "guidance": Syntax("[G]", _ranged(cells.number, *RANGES["guidance"]), "set the guidance; 0 is the model's"),
-    "linear": Syntax("", None, "switch the schedule of even steps on or off"),
-    "power": Syntax("[A]", _ranged(cells.number, *RANGES["power_alpha"]), "likewise 1 - (i/n)^A; with A it goes on"),
-    "sigmoid": Syntax("", None, "likewise FLUX.2's schedule"),
-    "flowmatch": Syntax("", None, "likewise a fixed shift of 3"),
-    "explore": Syntax("N PROMPT", _explore, "make N images, each with the next seed"),
-    "save": Syntax("[PATH]", _path, "copy the latest image to a file or folder, or to a new name here"),
-    "load": Syntax("FILE", _path, "make a picture the latest image, to edit it"),
-    "show": Syntax("", None, "switch pictures in the terminal on or off"),
-    "show-steps": Syntax("", None, "likewise a picture after every step"),
-    "zoom": Syntax("[N]", _ranged(cells.whole, 1, 16), "magnify what is shown"),
-    "help": Syntax("", None, "print this"),
-    "quit": Syntax("", None, "leave; so does Ctrl-D, while Ctrl-C cancels only the image"),
+def _syntax(name: str, setting: Setting) -> Syntax:
+    """A switch's command turns it on or off. Another setting's takes a value, or `default`."""
+
+    def read(text: str) -> Any:
+        if text.lower() == DEFAULT or (name, text) in (("steps", "0"), ("seed", "-1")):  # those two are iris.c's
+            return Default
+        return _path(text) if isinstance(setting.kind, File) else setting.read(name, text)
+
+    about = describe(setting).partition(" [")[0]
+    return (
+        Syntax("", None, about)
+        if isinstance(setting.kind, Switch)
+        else Syntax(f"[{setting.kind.metavar}]", read, about)
+    )
+
+
+IN_A_LINE = ("prompt", "embeddings", "inputs")
+SETTINGS = {name: each for name, each in WRITTEN.items() if name not in IN_A_LINE}
+SETTINGS |= {name: declared(DisplayOptions)[name] for name in ("show", "show_steps", "zoom")}
+COMMANDS = {name.replace("_", "-"): _syntax(name, each) for name, each in SETTINGS.items()}
+COMMANDS |= {
+    "power": COMMANDS["power-alpha"]._replace(about=SETTINGS["power"].help),
+    "size": Syntax("[WxH]", _size, "The size of new images. An edit keeps its first picture's."),
+    "explore": Syntax("N PROMPT", _explore, "Make N images, each with the next seed."),
+    "save": Syntax("[PATH]", _path, "Copy the latest image to a file or folder, or to a new name here."),
+    "load": Syntax("FILE", _path, "Make a picture the latest image, to edit it."),
+    "help": Syntax("", None, "Print this."),
+    "quit": Syntax("", None, "Leave. So does Ctrl-D, while Ctrl-C cancels only the image."),
 }
 ALIASES = {"exit": "quit", "showsteps": "show-steps"}
 HELP = "\n".join(
-    f"  {usage:<20}{about}"
+    f"  {usage:<26}{about}"
     for usage, about in (
-        ("PROMPT", "make an image; each gets a number, from 1"),
-        ("512x512 PROMPT", "at this size, which may come last instead"),
-        ("$ PROMPT", "edit the latest image"),
-        ("$1 $3 PROMPT", "edit or combine those images"),
+        ("PROMPT", "Make an image. Each gets a number, from 1."),
+        ("512x512 PROMPT", "Make it at this size, which may come last instead."),
+        ("$ PROMPT", "Edit the latest image."),
+        ("$1 $3 PROMPT", "Edit or combine those images."),
+        ("!SETTING default", "Undo a setting. Alone, a setting's command prints its value, or flips a switch."),
         *((f"!{name} {syntax.argument}", syntax.about) for name, syntax in COMMANDS.items()),
     )
 )
@@ -114,7 +121,7 @@ def parse(line: str) -> Draw | Command | None:
 
 
 def _command(written: str = "", text: str = "") -> Draw | Command:
-    name = ALIASES.get(written.lower(), written.lower())
+    name = ALIASES.get(written.lower(), written.lower().replace("_", "-"))
     if name not in COMMANDS:
         close = get_close_matches(name[:40], COMMANDS, 1)
         raise UsageError(

@@ -14,14 +14,15 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 
 from iris_cli.cache import cache_folder
 from iris_cli.cli.display import Display
-from iris_cli.cli.options import Options
+from iris_cli.cli.options import DisplayOptions
 from iris_cli.cli.shell.language import COMMANDS, Command, parse
 from iris_cli.cli.shell.session import Session
-from iris_cli.engine.loading import ModelSettings, open_pipeline
+from iris_cli.engine.loading import open_pipeline
 from iris_cli.errors import IrisError, UsageError, first_line
 from iris_cli.events import Event, Notice
 from iris_cli.jobs.destination import Destination
 from iris_cli.jobs.executor import LocalExecutor
+from iris_cli.model_settings import ModelSettings
 
 
 class Watcher:
@@ -61,7 +62,8 @@ class Completions(Completer):
 
 
 def run(setup: ModelSettings, output: str | None, verbose: bool) -> int:
-    destination, display, typed = Destination(output), Display(verbose=verbose), sys.stdin.isatty()
+    destination, typed = Destination(output), sys.stdin.isatty()
+    display = Display(DisplayOptions(verbose=verbose, show=sys.stderr.isatty(), zoom=1))
     if destination.file:
         raise UsageError("the shell's -o is a folder for all its images; end the name in /")
     if output:
@@ -70,8 +72,7 @@ def run(setup: ModelSettings, output: str | None, verbose: bool) -> int:
     with display:
         executor = LocalExecutor(open_pipeline(setup, watcher))
     destination = destination if output else Destination(tempfile.mkdtemp(prefix="iris-") + "/")
-    options = Options({"prompt": ""}, destination, setup, verbose=verbose, show=sys.stderr.isatty())
-    session, failed = Session(options, executor, display), False
+    session, failed = Session(executor, display, destination), False
     display.say(f"{executor.origin.model} on {executor.origin.device}; images go to {destination.folder}")
     if typed:
         display.say("Type a prompt, or !help.")

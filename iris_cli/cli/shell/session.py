@@ -7,24 +7,24 @@ from typing import Any
 
 from iris_cli import files
 from iris_cli.cli.display import Display
-from iris_cli.cli.options import Options
-from iris_cli.cli.shell.language import HELP, Command, Draw
+from iris_cli.cli.shell.language import HELP, Command, Default, Draw
 from iris_cli.errors import UsageError
 from iris_cli.images import formats
 from iris_cli.images.pictures import read_picture
 from iris_cli.jobs.destination import Destination
-from iris_cli.jobs.executor import Executor, Job, nth_seed
-from iris_cli.jobs.runner import Runner
-from iris_cli.request import SCHEDULES, Request, random_seed
+from iris_cli.jobs.executor import Executor, Job
+from iris_cli.jobs.runner import Runner, Saved
+from iris_cli.request import SCHEDULES, Request, nth_seed, override, random_seed
 
 THE_MODELS = "the model's"
 
 
 class Session:
-    def __init__(self, options: Options, executor: Executor, display: Display) -> None:
-        self.options, self.executor, self.display = options, executor, display
-        self.request = Request()  # the settings in force
+    def __init__(self, executor: Executor, display: Display, destination: Destination) -> None:
+        self.executor, self.display, self.destination = executor, display, destination
+        self.fields: dict[str, Any] = {}  # the settings in force
         self.images: list[Path] = []  # $1, $2 and so on
+        self.images_done, self.clear, self.error = display.images_done, display.clear, display.error  # as a Reporter
         self.loaded: set[Path] = set()
 
     def do(self, line: Draw | Command) -> None:
@@ -50,27 +50,33 @@ class Session:
         self.images.append(path)
         self.display.say(f"that is ${len(self.images)}")
 
+    def saved(self, image: Saved) -> None:
+        self.display.saved(image)
+        self._add(image.path)
+
     def _draw(self, line: Draw) -> None:
-        request = replace(self.request, prompt=line.prompt, inputs=[self._image(each) for each in line.references])
+        fields: dict[str, Any] = dict(
+            self.fields, prompt=line.prompt, inputs=[self._image(each) for each in line.references]
+        )
         if line.size or line.references:
-            width, height = line.size or (None, None)
-            request = replace(request, width=width, height=height)
+            fields["width"], fields["height"] = line.size or (None, None)
+        request = Request(**fields)
         seed, first = random_seed() if request.seed is None else request.seed, len(self.images) + 1
         jobs = (
             Job(
                 replace(request, seed=nth_seed(seed, copy)),
-                self.options.destination.numbered(first + copy, line.prompt),
+                self.destination.numbered(first + copy, line.prompt),
             )
             for copy in range(line.copies)
         )
-        Runner(self.options, self.executor, self.display, self._add).run(jobs, line.copies, time.perf_counter())
+        Runner(self.executor, self, self.display.options.show_steps).run(jobs, line.copies, time.perf_counter())
 
     def _load(self, source: Path) -> None:
         """A copy is kept, so that its number means this picture whatever becomes of the file."""
-        image, name = read_picture(source), self.options.destination.numbered(len(self.images) + 1, source.stem)
+        image, name = read_picture(source), self.destination.numbered(len(self.images) + 1, source.stem)
         path = files.write_new(name.with_suffix(source.suffix), source.read_bytes())
         self.loaded.add(path)
-        if self.options.show:
+        if self.display.options.show:
             self.display.picture(image)
         self.display.say(f"loaded {source}, {image.width}x{image.height}")
         self._add(path)
@@ -88,27 +94,39 @@ class Session:
             path = files.write_new(path, data)
         self.display.say(f"saved {path}")
 
-    def _set(self, name: str, value: Any) -> str:
+    def _set(self, command: str, value: Any) -> str:
         """Change a setting, unless there is no value to give it, and say what it is now."""
-        request = self.request
-        if name in ("show", "show-steps"):
-            field = name.replace("-", "_")
-            changed: dict[str, Any] = {field: not getattr(self.options, field)}
-            self.options = replace(self.options, **changed)
-            return f"{name}: {'on' if changed[field] else 'off'}"
-        if name == "zoom":
-            self.display.zoom = value or self.display.zoom
-            return f"zoom: {self.display.zoom}"
+        name, fields, shown = command.replace("-", "_"), self.fields, self.display.options
+        if name in vars(shown):
+            if isinstance(getattr(shown, name), bool):
+                value = not getattr(shown, name)
+            if value is not None:
+                self.display.options = replace(shown, **{name: None if value is Default else value})  # type: ignore[arg-type]
+            return f"{command}: {_spelt(getattr(self.display.options, name))}"
+        if name == "power" and value not in (None, Default):
+            name = "power_alpha"
+        names = {"size": ("width", "height"), "circular": ("circular_x", "circular_y")}.get(name, (name,))
         if name in SCHEDULES:
-            schedule = None if request.schedule == name and value is None else name
-            self.request = replace(request, schedule=schedule, power_alpha=value)
-            return f"schedule: {schedule or THE_MODELS}" + (f", A = {value:g}" if value else "")
-        if value is not None:
-            unset = -1 if name == "seed" else 0
-            changed = {"width": value[0], "height": value[1]} if name == "size" else {name: value}
-            self.request = request = replace(request, **({name: None} if value == unset else changed))
-        if name == "seed":
-            return f"seed: {'random' if request.seed is None else request.seed}"
-        used = self.executor.describe(request)["settings"]
-        now = "{width}x{height}".format(**used) if name == "size" else f"{used[name]:g}"
-        return f"{name}: {now}" + f" ({THE_MODELS})" * (getattr(request, name.replace("size", "width")) is None)
+            self.fields = override(fields, {name: value is None and fields.get("schedule") != name})
+            return f"schedule: {self.fields.get('schedule') or THE_MODELS}"
+        if value is Default or (name, value) == ("guidance", 0):
+            self.fields = {each: kept for each, kept in fields.items() if each not in names}
+        elif name == "size" and value:
+            self.fields = fields | dict(zip(names, value, strict=True))
+        elif isinstance(getattr(Request, names[0]), bool):
+            self.fields = override(fields, {name: not all(map(fields.get, names))})
+        elif value is not None:
+            self.fields = override(fields, {name: value})
+
+        values = [self.fields.get(each, getattr(Request, each)) for each in names]
+        if name in ("size", "steps", "guidance") and None in values:
+            used = self.executor.describe(Request(**self.fields))["settings"]
+            return f"{command}: {'x'.join(_spelt(used[each]) for each in names)} ({THE_MODELS})"
+        now = "x".join(map(str, values)) if name == "size" else _spelt(values[0])
+        return f"{name.replace('_', '-')}: {'random' if (name, values) == ('seed', [None]) else now}"
+
+
+def _spelt(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "default" if value is None else f"{value:g}" if isinstance(value, float) else str(value)

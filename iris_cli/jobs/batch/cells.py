@@ -8,19 +8,14 @@ from functools import lru_cache
 from typing import Any
 
 from iris_cli.errors import UsageError
-from iris_cli.request import SCHEDULES, SWITCHES, flag
+from iris_cli.jobs.executor import COUNT
+from iris_cli.request import WRITTEN
+from iris_cli.settings import File, Number, Setting, Switch, Whole, plain
 
 Flags = dict[str, Any]
 
 
-def text(value: Any) -> str:
-    if not isinstance(value, str):
-        raise ValueError("text")
-    return value
-
-
-def whole(value: Any) -> int:
-    written = str(value).strip()
+def whole(written: str) -> int:
     if match := re.fullmatch(r"([+-]?\d{1,30})([.,]0{1,2})?", written):
         return int(match[1])
     # 1,024 and 1.024 can only be one whole number, but 1,000 can be two.
@@ -29,41 +24,50 @@ def whole(value: Any) -> int:
     raise ValueError("a whole number in plain digits (in a spreadsheet, format the column as text)")
 
 
-def number(value: Any) -> float:
-    written = str(value).strip()
+def number(written: str) -> float:
     if not re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?\s?%?", written[:60]) or len(written) > 60:
         raise ValueError("a number")
     return float(written.rstrip("%").replace(",", ".")) / (100 if written.endswith("%") else 1)
 
 
-def switch(value: Any) -> bool:
-    written = str(value).strip().lower()
-    if written not in ("true", "yes", "y", "on", "1", "x", "false", "no", "n", "off", "0"):
-        raise ValueError("true or false")
-    return written in ("true", "yes", "y", "on", "1", "x")
-
-
-READERS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("prompt", "negative_prompt", "output", "init", "mask"), text),
-    **dict.fromkeys(("width", "height", "steps", "seed", "count", "vae_tile_size"), whole),
-    **dict.fromkeys(("guidance", "power_alpha", "strength"), number),
-    **dict.fromkeys((*SCHEDULES, *SWITCHES, "circular"), switch),
-    "input": lambda value: [text(item) for item in (value if isinstance(value, list) else [value])],
-    "rng": lambda value: text(value).lower(),
+COLUMNS = WRITTEN | {"count": COUNT, "output": Setting(File(), None, "A name inside the output folder.")}
+NAMES = {
+    plain(spelling): name
+    for name, each in COLUMNS.items()
+    for spelling in (name, *(each.flags or ()))
+    if len(spelling) > 2
 }
-NAMES = {name.replace("_", ""): name for name in READERS} | {"tile": "circular"}
+SPREADSHEET_NUMBERS: dict[type, Callable[[str], float]] = {Whole: whole, Number: number}
 
 
 @lru_cache(maxsize=256)
 def setting(name: str) -> str | None:
     """The setting that a column's name means, whatever its letter case, dashes and spaces."""
-    return NAMES.get(re.sub(r"[\s_-]", "", name).lower())
+    return NAMES.get(plain(name))
 
 
 def unknown(name: str) -> UsageError:
-    close = get_close_matches(name[:40].lower(), READERS, 1)
+    close = get_close_matches(name[:40].lower(), COLUMNS, 1)
     remedy = f"did you mean {close[0]}?" if close else "start its name with # to have it ignored"
     return UsageError(f"{name[:40]!r} isn't a setting that a row can have; {remedy}")
+
+
+def _value(name: str, cell: object) -> Any:
+    """Only text can have a spreadsheet's decimal commas and grouped digits. A JSON number means what it says."""
+    kind = COLUMNS[name].kind
+    try:
+        if isinstance(cell, str) and type(kind) in SPREADSHEET_NUMBERS:
+            cell = SPREADSHEET_NUMBERS[type(kind)](cell)
+        elif isinstance(kind, Switch) and type(cell) is int:
+            cell = str(cell)
+        elif isinstance(kind, File):
+            names = cell if kind.repeatable and isinstance(cell, list) else [cell]
+            if not all(isinstance(each, str) and "\0" not in each for each in names):
+                raise ValueError(kind.wanted)
+            cell = names if kind.repeatable else cell
+    except ValueError as wanted:
+        raise UsageError(f"{name} is {str(cell)[:40]!r}, but must be {wanted}") from None
+    return COLUMNS[name].read(name, cell)
 
 
 def read_flags(cells: Iterable[tuple[str, Any]]) -> Flags:
@@ -78,11 +82,8 @@ def read_flags(cells: Iterable[tuple[str, Any]]) -> Flags:
             value = value.strip()
         if value is None or value == "":
             continue
-        try:
-            value = READERS[name](value)
-        except ValueError as wanted:
-            raise UsageError(f"{flag(name)[2:]} is {str(value)[:40]!r}, but must be {wanted}") from None
-        if name in flags and name != "input":
+        kind, value = COLUMNS[name].kind, _value(name, value)
+        if name in flags and not kind.repeatable:
             raise UsageError(f"{name} is given twice; keep one")
         flags[name] = flags[name] + value if name in flags else value
     if "prompt" not in flags:

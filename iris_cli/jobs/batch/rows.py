@@ -13,8 +13,8 @@ from iris_cli.images import formats, metadata
 from iris_cli.images.pictures import check_files
 from iris_cli.jobs.batch.reader import BatchFile, Row
 from iris_cli.jobs.destination import Destination, format_of
-from iris_cli.jobs.executor import SHOWN_FAULTS, Executor, Job, nth_seed
-from iris_cli.request import MAX_COUNT, Request, check_range, fields_from_flags, override
+from iris_cli.jobs.executor import SHOWN_FAULTS, Executor, Job
+from iris_cli.request import Request, map_files, nth_seed, override
 
 
 class Batch:
@@ -27,8 +27,7 @@ class Batch:
     def _read(self, row: Row) -> tuple[Request, int, Path | None]:
         flags = row.flags()
         count, name = flags.pop("count", self.count), flags.pop("output", None)
-        check_range("count", count, 1, MAX_COUNT)
-        fields = metadata.map_files(fields_from_flags(flags), lambda written, _: self.file.folder / written)
+        fields = map_files(flags, lambda written, _: self.file.folder / written)
         return Request(**override(self.fields, fields)), count, name and self.destination.inside(name)
 
     def check(self, report: Callable[[str], None], executor: Executor | None = None) -> None:
@@ -90,9 +89,7 @@ def _seeds_on_disk(job: Job, executor: Executor) -> list[int]:
     """The seeds, oldest first, of the files under this job's name that have its model and all its other settings."""
 
     def essence(record: metadata.Record) -> object:
-        return record["fingerprint"], metadata.map_files(record["settings"], lambda entry, _: entry["sha256"]) | {
-            "seed": 0
-        }
+        return record["fingerprint"], map_files(record["settings"], lambda entry, _: entry["sha256"]) | {"seed": 0}
 
     seeds = []
     for path in sorted(takewhile(Path.exists, files.variants(job.path)), key=lambda path: path.stat().st_mtime):

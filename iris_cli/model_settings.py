@@ -1,0 +1,57 @@
+"""The settings that open a model, and hold for all of its images. This module imports nothing slow."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from iris_cli.settings import Choice, File, Files, Number, Switch, Text, Whole, check_all, setting
+
+Name = str | os.PathLike[str]
+PARTS = ("transformer", "text_encoder", "vae", "tokenizer")
+BACKENDS = Choice("auto", "cuda", "hip", "metal", "vulkan", "cpu", "torch")
+DTYPES = Choice("auto", "bf16", "f16", "f32")
+MODEL, DEVICE = "Model", "Device and memory"
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """None leaves the choice to Iris."""
+
+    model: Name | None = setting(
+        None,
+        File("NAME"),
+        MODEL,
+        "A short name, hub id, folder or transformer file. [$IRIS_MODEL, or klein-4b]",
+        *("-d", "--model", "--dir"),
+        kw_only=False,
+    )
+    lora: Sequence[Name] = setting((), Files("PATH[:SCALE]", 32), MODEL, "A LoRA or LoKr file; repeatable.")
+    transformer: Name | None = setting(None, File(), MODEL, "Use this safetensors or GGUF file as the transformer.")
+    text_encoder: Name | None = setting(None, File(), MODEL, "Use this file as the text encoder.")
+    vae: Name | None = setting(None, File(), MODEL, "Use this file as the VAE.")
+    tokenizer: Name | None = setting(None, File(), MODEL, "Use this tokenizer.json.")
+    no_license_info: bool = setting(False, Switch(), MODEL, "Don't mention a non-commercial licence.")
+    backend: str | None = setting(None, BACKENDS, DEVICE, "The kernels: {}. torch is the plain reference. [auto]")
+    device: str | None = setting(None, Text("DEVICE"), DEVICE, "Such as cpu, cuda, cuda:1 or vulkan:0. [the best one]")
+    dtype: str | None = setting(None, DTYPES, DEVICE, "The precision of matmul inputs: {}. [auto]")
+    quantize: str | None = setting(
+        None, Choice("fp8", "int8"), DEVICE, "Faster and smaller, at some cost in quality: fp8 on GPUs, int8 on CPUs."
+    )
+    max_memory: float | None = setting(
+        None, Number(0.001, 65536, "GIB"), DEVICE, "The device memory to plan for. [what is free]"
+    )
+    mmap: bool = setting(True, Switch(), DEVICE, "Map the weights, or read them up front.", "-m/-M", "--mmap/--no-mmap")
+    blas_threads: int = setting(0, Whole(0, 1024), None, "The number of CPU threads, as in iris.c.")
+
+    def __post_init__(self) -> None:
+        if isinstance(self.lora, str | os.PathLike):
+            object.__setattr__(self, "lora", (self.lora,))
+        check_all(self)
+
+    @property
+    def parts(self) -> dict[str, Name | None]:
+        return {part: getattr(self, part) for part in PARTS}
+
+    def with_named_model(self) -> "ModelSettings":
+        """With $IRIS_MODEL spelt out, for a process that has another environment."""
+        return replace(self, model=os.environ.get("IRIS_MODEL") or None) if self.model is None else self

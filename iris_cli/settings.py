@@ -1,0 +1,168 @@
+"""How a setting is declared: as a dataclass field with a kind, a help text and a group.
+
+The flag, the batch column, the HTTP field, the shell's command and the image's record all follow from that field.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from functools import cache
+from typing import Any
+
+from iris_cli.errors import UsageError
+
+
+class Kind:
+    """The values that a setting takes. This one takes any text."""
+
+    metavar, wanted = "TEXT", "text"
+    repeatable = False  # each use of the flag adds to a list
+
+    def parse(self, text: str) -> Any:
+        """The value that the text spells, or a ValueError."""
+        return text
+
+    def accepts(self, value: object) -> bool:
+        return isinstance(value, str)
+
+
+class Text(Kind):
+    def __init__(self, metavar: str = "TEXT", longest: int = 10_000) -> None:
+        self.metavar, self.longest, self.wanted = metavar, longest, f"text of at most {longest:,} characters"
+
+    def accepts(self, value: object) -> bool:
+        return isinstance(value, str) and len(value) <= self.longest
+
+
+class Whole(Kind):
+    metavar = "N"
+
+    def __init__(self, low: int, high: int) -> None:
+        self.low, self.high, self.wanted = low, high, f"a whole number from {low} to {high}"
+
+    def parse(self, text: str) -> int:
+        return int(text)
+
+    def accepts(self, value: object) -> bool:
+        return type(value) is int and self.low <= value <= self.high
+
+
+class Number(Kind):
+    def __init__(self, low: float, high: float, metavar: str = "X") -> None:
+        self.low, self.high, self.metavar, self.wanted = low, high, metavar, f"a number from {low:g} to {high:g}"
+
+    def parse(self, text: str) -> float:
+        return float(text)
+
+    def accepts(self, value: object) -> bool:
+        return isinstance(value, int | float) and not isinstance(value, bool) and self.low <= value <= self.high
+
+
+class Switch(Kind):
+    wanted = "true or false"
+    ON, OFF = ("true", "yes", "y", "on", "1", "x"), ("false", "no", "n", "off", "0")
+
+    def parse(self, text: str) -> bool:
+        return (self.ON + self.OFF).index(text.strip().lower()) < len(self.ON)
+
+    def accepts(self, value: object) -> bool:
+        return isinstance(value, bool)
+
+
+class Choice(Kind):
+    def __init__(self, *names: str, aliases: Mapping[str, str] | None = None) -> None:
+        self.names, self.metavar, self.wanted = names, "NAME", f"one of {', '.join(names)}"
+        self.spellings = {plain(name): name for name in names} | dict(aliases or {})
+
+    def parse(self, text: str) -> str:
+        return self.spellings.get(plain(text), text)
+
+    def accepts(self, value: object) -> bool:
+        return isinstance(value, str) and value in self.names
+
+
+class File(Kind):
+    """A path, or something that stands for a file. Whoever reads it checks it."""
+
+    wanted = "a file's name"
+
+    def __init__(self, metavar: str = "FILE") -> None:
+        self.metavar = metavar
+
+    def accepts(self, value: object) -> bool:
+        return not isinstance(value, int | float | list | tuple)
+
+
+class Files(File):
+    repeatable = True
+
+    def __init__(self, metavar: str, most: int) -> None:
+        self.metavar, self.most, self.wanted = metavar, most, f"a list of at most {most} files"
+
+    def accepts(self, value: object) -> bool:
+        return isinstance(value, list | tuple) and len(value) <= self.most and all(map(File().accepts, value))
+
+
+@dataclass(frozen=True)
+class Setting:
+    kind: Kind
+    group: str | None  # its title in --help; None hides it
+    help: str  # "{}" stands for the range or the choices, and a default that Iris works out ends it in brackets
+    flags: tuple[str, ...] | None = None  # by default the long form of its name
+    replaces: tuple[str, ...] = ()  # inherited settings that no longer hold once this one is given
+    recorded: bool = True
+
+    def check(self, name: str, value: object) -> None:
+        if not self.kind.accepts(value):
+            raise UsageError(f"{self.flag(name)} must be {self.kind.wanted}, not {str(value)[:40]!r}")
+
+    def read(self, name: str, value: object) -> Any:
+        """The checked value of some text, or of a JSON value. JSON has one type for 7 and 7.0."""
+        try:
+            if isinstance(value, str):
+                value = self.kind.parse(value)
+            elif isinstance(self.kind, Whole) and isinstance(value, float) and value == int(value) < 2**53:
+                value = int(value)
+        except (ValueError, OverflowError):
+            pass
+        self.check(name, value)
+        return value
+
+    def flag(self, name: str) -> str:
+        return next((each for each in self.flags or () if each.startswith("--")), flag(name))
+
+
+def setting(
+    default: Any, kind: Kind, group: str | None, about: str, *flags: str, kw_only: bool = True, **more: Any
+) -> Any:
+    """A dataclass field that declares a setting."""
+    more.setdefault("flags", flags or None)
+    declaration = Setting(kind, group, about, **more)
+    return field(default=default, kw_only=kw_only, metadata={"setting": declaration})
+
+
+@cache
+def declared(cls: type) -> dict[str, Setting]:
+    return {each.name: each.metadata["setting"] for each in fields(cls) if "setting" in each.metadata}
+
+
+def check_all(values: object, but: tuple[str, ...] = ()) -> None:
+    """Check each setting of a dataclass that isn't at its default."""
+    cls: type = type(values)
+    for name, each in declared(cls).items():
+        if (value := getattr(values, name)) is not getattr(cls, name) and name not in but:
+            each.check(name, value)
+
+
+def take(cls: type, flags: dict[str, Any]) -> dict[str, Any]:
+    """Remove that class's settings from the flags, and return them."""
+    return {name: flags.pop(name) for name in declared(cls) if name in flags}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def plain(name: str) -> str:
+    """A name without the letter case, dashes and spaces that people vary."""
+    return re.sub(r"[\s_-]", "", name).lower()

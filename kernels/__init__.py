@@ -1,1 +1,0 @@
-"""The op contract, and the backends that implement it."""

@@ -1,1 +1,0 @@
-"""The networks, written once against the op contract, and the files that they are loaded from."""
