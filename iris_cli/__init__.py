@@ -5,8 +5,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from iris_cli.version import __version__ as __version__
+
 STARTED = time.perf_counter()
-__version__ = "0.2.0"
 
 # Where git checks the two symlinks out as plain files, the real folders are found from the repository's root.
 if not (Path(__file__).parent / "kernels").is_dir():

@@ -1,4 +1,4 @@
-"""The one error type that Iris raises for causes a user can mend."""
+"""The errors that Iris raises for causes a user can mend."""
 
 
 class IrisError(Exception):
@@ -7,6 +7,10 @@ class IrisError(Exception):
 
 class UsageError(IrisError):
     """A setting that is out of range or contradicts another. The command exits with status 2."""
+
+
+class FatalError(IrisError):
+    """A fault that every later image would meet too, so it ends a batch."""
 
 
 def first_line(error: BaseException) -> str:

@@ -52,14 +52,18 @@ class Download:
 class Notice:
     """A line for the user.
 
-    Its topic is backend, cluster, demo, download, license, memory, model, picture, plan, prompt, replay, server or
-    shell.
+    Its topic is one of `PICTURE_TOPICS`, or backend, cluster, demo, download, license, memory, plan, server or shell.
     """
 
     topic: str
     text: str
 
+    @property
+    def bears_on_picture(self) -> bool:
+        return self.topic in PICTURE_TOPICS
 
+
+PICTURE_TOPICS = ("fallback", "model", "output", "picture", "replay")
 Event = Phase | Step | Block | Preview | Download | Notice
 Callback = Callable[[Event], None]
 

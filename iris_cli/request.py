@@ -1,9 +1,12 @@
 """One image's settings, checked when they are made. This module imports nothing slow."""
 
+import hashlib
 import os
+import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from iris_cli.errors import UsageError
@@ -11,6 +14,7 @@ from iris_cli.settings import (
     Choice,
     File,
     Files,
+    Levels,
     Number,
     Setting,
     Switch,
@@ -25,7 +29,27 @@ from iris_cli.settings import (
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-Picture: TypeAlias = "str | os.PathLike[str] | Image"
+
+@dataclass(frozen=True)
+class InputFile:
+    """An input file's bytes. Uploads stay in this form, so that nothing of them is ever left on a disk."""
+
+    name: str  # only for messages
+    data: bytes = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @cached_property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.data).hexdigest()
+
+
+class Verbatim(str):
+    """A prompt out of an image's record. It is drawn as it was then, whatever tags it may seem to hold."""
+
+
+Picture: TypeAlias = "str | os.PathLike[str] | InputFile | Image"
 
 SCHEDULES = ("linear", "power", "sigmoid", "flowmatch")
 MIN_SIDE, MAX_SIDE = 64, 4096
@@ -34,6 +58,16 @@ MAX_PROMPT = 100_000  # characters
 MAX_INPUTS = 16
 SIDE, PROMPT_TEXT, PICTURE = Whole(MIN_SIDE, MAX_SIDE), Text(longest=MAX_PROMPT), File("IMAGE")
 IMAGE, SAMPLING, EDITING, TILING, OUTPUT = "Image", "Sampling", "Editing", "Tiling", "Output"
+SAMPLER = Choice(
+    "euler",
+    "euler-a",
+    "heun",
+    "dpmpp-2m",
+    "res-multistep",
+    "er-sde",
+    aliases={"eulerancestral": "euler-a", "dpm++2m": "dpmpp-2m"},
+)
+NETWORK_TAG = re.compile(r"<\s*(lora|lyco|hypernet)\s*:[^<>]+>", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -44,7 +78,7 @@ class Request:
         "", PROMPT_TEXT, IMAGE, "What to draw.", "-p", "--prompt", replaces=("embeddings",), kw_only=False
     )
     negative_prompt: str = setting("", PROMPT_TEXT, IMAGE, "What guidance steers away from.")
-    embeddings: str | os.PathLike[str] | None = setting(
+    embeddings: str | os.PathLike[str] | InputFile | None = setting(
         None,
         File(),
         IMAGE,
@@ -60,17 +94,48 @@ class Request:
     seed: int | None = setting(
         None, Whole(-1, MAX_SEED), IMAGE, "Image k of a run takes this plus k. [-1: random]", "-S", "--seed"
     )
-    steps: int | None = setting(None, Whole(1, 256), SAMPLING, "Denoising steps, {}. [the model's]", "-s", "--steps")
+    steps: int | None = setting(
+        None, Whole(1, 256), SAMPLING, "Denoising steps, {}. [the model's]", "-s", "--steps", replaces=("sigmas",)
+    )
     guidance: float | None = setting(
         None, Number(0, 100, "G"), SAMPLING, "The CFG scale, {}; 1 is off. [0: the model's]", "-g", "--guidance"
     )
-    base: bool = setting(False, Switch(), SAMPLING, "Take the weights for a base model, which isn't distilled.")
+    base: bool = setting(
+        False, Switch(), SAMPLING, "Take the weights for a base model, and use its defaults.", replaces=("distilled",)
+    )
+    distilled: bool = setting(False, Switch(), SAMPLING, "Take them for a distilled model.", replaces=("base",))
+    sampler: str = setting("euler", SAMPLER, SAMPLING, "One of {}. [euler]")
+    shift: float | None = setting(
+        None,
+        Number(0.01, 100, "S"),
+        SAMPLING,
+        "The schedule's fixed shift, {}. [the model's]",
+        replaces=("schedule", "power_alpha", "sigmas"),
+    )
+    sigmas: Sequence[float] | None = setting(
+        None,
+        Levels(),
+        SAMPLING,
+        "Your own noise levels, one for each step.",
+        replaces=("schedule", "power_alpha", "shift", "steps"),
+    )
     schedule: str | None = setting(
-        None, Choice(*SCHEDULES), SAMPLING, "The noise levels: {}. [the model's]", flags=(), replaces=("power_alpha",)
+        None,
+        Choice(*SCHEDULES),
+        SAMPLING,
+        "The noise levels: {}. [the model's]",
+        flags=(),
+        replaces=("power_alpha", "shift", "sigmas"),
     )
     power_alpha: float | None = setting(None, Number(0.01, 100, "A"), SAMPLING, "The power schedule's exponent. [2]")
     rng: str = setting(
         "iris", Choice("iris", "torch"), SAMPLING, "The noise: iris is iris.c's, and torch diffusers'. [iris]"
+    )
+    variation: float | None = setting(
+        None, Number(0, 1, "S"), SAMPLING, "Blend in this much of another seed's noise, {}."
+    )
+    variation_seed: int | None = setting(
+        None, Whole(0, MAX_SEED), SAMPLING, "That other seed. [one that follows from the image's]"
     )
     inputs: Sequence[Picture] = setting(
         (), Files("IMAGE", MAX_INPUTS), EDITING, "A reference picture to edit or combine; repeatable.", "-i", "--input"
@@ -87,18 +152,51 @@ class Request:
     circular_y: bool = setting(False, Switch(), TILING, "Make the top and bottom edges meet.")
     vae_tiling: bool = setting(False, Switch(), TILING, "Encode and decode in tiles, in less memory. [above 2048x2048]")
     vae_tile_size: int | None = setting(None, SIDE, TILING, "A tile has the area of a square of this side. [512]")
+    metadata: str | None = setting(
+        None,
+        Choice("all", "mark", "none"),
+        OUTPUT,
+        "What the file carries: all settings, only the mark that it is generated, or none. [all]",
+        recorded=False,
+    )
 
     def __post_init__(self) -> None:
-        check_all(self)
+        own_size = self.keeps_picture and all(map(Whole(1, 2**24).accepts, (self.width, self.height)))
+        check_all(self, but=("width", "height") * own_size)  # the canvas compares such a size with the picture's
         for name in ("prompt", "negative_prompt"):
             _check_prompt(name, getattr(self, name))
-        if self.power_alpha is not None and self.schedule != "power":
-            raise UsageError("--power-alpha belongs to the power schedule; leave out one of the two")
-        if self.embeddings is not None and self.prompt:
-            raise UsageError("--embeddings takes the place of a prompt; leave out one of the two")
+        levels = [
+            flag(str(self.schedule) if name == "schedule" else name)
+            for name in ("schedule", "shift", "sigmas")
+            if getattr(self, name)
+        ]
+        for wrong, message in (
+            (self.power_alpha is not None and self.schedule != "power", "--power-alpha belongs to the power schedule"),
+            (self.embeddings is not None and self.prompt, "--embeddings takes the place of a prompt"),
+            (self.base and self.distilled, "--base and --distilled contradict each other"),
+            (len(levels) > 1, f"{' and '.join(levels[:2])} each set the noise levels"),
+            (
+                self.sigmas and self.steps not in (None, sum(map(bool, self.sigmas))),
+                "--sigmas sets the number of --steps",
+            ),
+        ):
+            if wrong:
+                raise UsageError(f"{message}; leave out one of the two")
         for name in ("strength", "mask"):
             if self.init is None and getattr(self, name) is not None:
                 raise UsageError(f"{flag(name)} needs a picture to start from; add --init IMAGE")
+        if self.variation_seed is not None and self.variation is None:
+            raise UsageError("--variation-seed needs a share of its noise to blend in; add --variation 0.2 or so")
+
+    @property
+    def keeps_picture(self) -> bool:
+        """Whether the result is `init` itself, but for what a mask repaints."""
+        return self.mask is not None or self.strength == 0
+
+    def files(self) -> list[Any]:
+        found: list[Any] = []
+        map_files(self.values(), lambda file, _: found.append(file))
+        return found
 
     def values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in SETTINGS}
@@ -125,6 +223,8 @@ def _check_prompt(name: str, text: str) -> None:
     except UnicodeEncodeError as error:
         where = f"at character {error.start + 1}"
         raise UsageError(f"{flag(name)} isn't valid Unicode {where}; pass it as UTF-8") from error
+    if not isinstance(text, Verbatim) and (tag := NETWORK_TAG.search(text)):
+        raise UsageError(f"Iris would draw {tag[0][:60]!r} as text; remove it, and pass the file as --lora PATH:SCALE")
 
 
 def random_seed() -> int:

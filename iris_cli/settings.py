@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 from iris_cli.errors import UsageError
@@ -79,6 +80,18 @@ class Choice(Kind):
 
     def accepts(self, value: object) -> bool:
         return isinstance(value, str) and value in self.names
+
+
+class Levels(Kind):
+    metavar, wanted = "A,B,...", "up to 256 noise levels that fall from at most 1 towards 0, such as 1,0.75,0.4"
+
+    def parse(self, text: str) -> tuple[float, ...]:
+        return tuple(map(float, re.split(r"[,;\s]+", text.strip(" [](),"))))
+
+    def accepts(self, value: object) -> bool:
+        if not (isinstance(value, list | tuple) and all(map(Number(0, 1).accepts, value))):
+            return False
+        return 0 < sum(map(bool, value)) <= 256 and all(high > low for high, low in pairwise(value))
 
 
 class File(Kind):

@@ -10,7 +10,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,25 +18,12 @@ import torch
 from numpy.typing import NDArray
 
 from iris_cli.kernels.quant.formats import Packed as Packed
+from iris_cli.kernels.quant.quantize import Scaled as Scaled
 from iris_cli.kernels.weights import Lora
 from iris_cli.kernels.weights import Weight as Weight
 
 Tensor = torch.Tensor
 F32 = torch.float32
-
-
-@dataclass(frozen=True)
-class Scaled:
-    """A matrix in 8 bits, with an f32 scale for each row."""
-
-    data: Tensor
-    scales: Tensor
-
-    def __len__(self) -> int:
-        return len(self.data)
-
-    def __getitem__(self, rows: slice) -> "Scaled":
-        return Scaled(self.data[rows], self.scales[rows])
 
 
 Operand = Tensor | Scaled  # the input of a matmul

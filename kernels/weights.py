@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from iris_cli.kernels.quant.formats import Packed
@@ -28,6 +27,10 @@ class Lora:
         if self.window is None:
             return len(self.left), self.right.shape[1]
         return len(self.window), self.left.shape[1] * self.right.shape[1]
+
+    @property
+    def elements(self) -> int:
+        return self.left.numel() + self.right.numel()
 
     def moved(self, rows: range, to: int) -> tuple["Lora", ...]:
         """Its share, if any, of these rows of a weight, once they begin at row `to` of another."""
@@ -57,6 +60,7 @@ class Weight:
     bias: Tensor | None = None
     scales: Tensor | None = None  # a column of f32, where the backend has quantised the one part row by row
     loras: tuple[Lora, ...] = ()
+    modules: tuple[tuple[str, int], ...] = ()  # on the host: the checkpoint's modules in it, each with its first row
 
     @property
     def data(self) -> Tensor:
@@ -93,16 +97,8 @@ class Weight:
     def take(self, rows: range) -> "Weight":
         """Some rows of a host weight of one part and no bias."""
         (part,) = self.parts
-        loras = tuple(share for lora in self.loras for share in lora.moved(rows, 0))
-        return Weight((part[rows.start : rows.stop],), loras=loras)
-
-    def merged(self) -> Tensor:
-        """A small host matrix in f32, LoRAs and all."""
-        matrix = torch.cat([part.float() for part in self.parts])
-        for lora in self.loras:
-            wide = replace(lora, left=lora.left.float(), right=lora.right.float())
-            wide.add_to(matrix.T, torch.eye(matrix.shape[1]))
-        return matrix
+        modules = tuple((name, start - rows.start) for name, start in self.modules)
+        return Weight((part[rows.start : rows.stop],), modules=modules)
 
 
 Layer = dict[str, Weight]  # a block or a stem

@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -31,6 +31,7 @@ from iris_cli.engine.timeline import Timeline
 from iris_cli.errors import IrisError
 from iris_cli.kernels.contract import FLAT, Ops
 from iris_cli.models.vae import tiling
+from iris_cli.models.vae.flux import FluxVae
 
 GPU_PARTS = ("scaling", "tiling", "command", "batch", "warm", "fidelity")
 FAMILIES = ("zimage", "flux3")
@@ -117,7 +118,7 @@ class Benchmark:
 
         def work() -> torch.Tensor:
             with ops.device.active():
-                return tiling.run(ops, self.iris._model.vae, weights, x, FLAT, tile)
+                return tiling.run(ops, cast(FluxVae, self.iris._model.vae), weights, x, FLAT, tile)
 
         return work
 

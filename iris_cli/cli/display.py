@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from iris_cli.cli.options import DisplayOptions
 from iris_cli.events import Block, Download, Event, Notice, Phase, Preview, Step
-from iris_cli.images import formats
+from iris_cli.images.metadata import Origin
 from iris_cli.jobs.runner import Saved
-from iris_cli.request import unlike_defaults
+from iris_cli.request import InputFile, unlike_defaults
 from iris_cli.text import printable
 
 if TYPE_CHECKING:
@@ -48,6 +48,8 @@ class Display(AbstractContextManager["Display"]):
 
     def __init__(self, options: DisplayOptions) -> None:
         self.options = options
+        self.run_notices: list[str] = []  # those from before the first image, which bear on every one
+        self.begun = False
         self.phase, self.step = Phase(""), 0
         self.bar: Bar | None = None
         self.overall: Bar | None = None
@@ -84,10 +86,19 @@ class Display(AbstractContextManager["Display"]):
 
         self.write(terminal.render(image, self.options.zoom or 1))
 
+    def begin(self, origin: Origin) -> None:
+        """The model is open, and the images come next."""
+        self.begun = True
+        if self.options.verbose:
+            precision = origin.dtype + (f" with {origin.quantize}" if origin.quantize else "")
+            self.say(f"model {origin.model}, backend {origin.backend}, device {origin.device}, {precision}")
+
     def saved(self, image: Saved) -> None:
         options, settings = self.options, image.drawn.record["settings"]
         if options.show or options.show_steps:
-            self.picture(formats.decode(image.data))
+            from iris_cli.images.pictures import read_picture
+
+            self.picture(read_picture(InputFile("the image", image.data)))
         self.say("seed {seed}, {width}x{height}, {0:.2f} s".format(image.total_seconds, **settings))
         if options.verbose:
             self.say(", ".join(f"{name} {value!r}" for name, value in unlike_defaults(settings).items()))
@@ -95,7 +106,7 @@ class Display(AbstractContextManager["Display"]):
                 self.say(f"{name:<12}{1000 * value:10.1f} ms")
                 for number, step in enumerate(image.drawn.step_seconds if name == "denoise" else (), 1):
                     self.say(f"  step {number:<5}{1000 * step:10.1f} ms")
-        self.write(_json(image) if options.json else str(image.path), sys.stdout)
+        self.write(_json(image, self.run_notices) if options.json else str(image.path), sys.stdout)
 
     def images_done(self, done: int, total: int) -> None:
         if total > 1 and not self.options.quiet:
@@ -107,7 +118,11 @@ class Display(AbstractContextManager["Display"]):
         if isinstance(event, Preview):
             self.picture(event.image)
         elif isinstance(event, Notice):
-            if self.options.verbose or event.topic != "plan":
+            if event.bears_on_picture:
+                self.write(printable(f"note: {event.text}"))
+                if not self.begun:
+                    self.run_notices.append(event.text)
+            elif self.options.verbose or event.topic != "plan":
                 self.say(f"note: {event.text}")
         elif not self.options.quiet:
             with self.lock:
@@ -136,10 +151,10 @@ class Display(AbstractContextManager["Display"]):
             self.bar.set(self.step * event.total + event.index)
 
 
-def _json(image: Saved) -> str:
+def _json(image: Saved, run_notices: list[str]) -> str:
     record = image.drawn.record
     line = {name: record["settings"][name] for name in ("prompt", "seed", "width", "height", "steps", "guidance")}
     line |= {name: record[name] for name in ("model", "backend", "device", "dtype", "quantize")}
     line["seconds"] = {name: round(value, 6) for name, value in image.seconds.items()}
     line["step_seconds"] = [round(step, 6) for step in image.drawn.step_seconds]
-    return json.dumps({"path": str(image.path), **line})
+    return json.dumps({"path": str(image.path), **line, "notices": run_notices + image.notices})

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from iris_cli.errors import UsageError
+from iris_cli.request import SETTINGS
 from iris_cli.settings import Choice, File, Number, Setting, Switch, Text, Whole, flag
 
 GROUPS = (
@@ -58,6 +59,10 @@ class Command(click.Command):
             if rows:
                 with formatter.section(str(title)):
                     formatter.write_dl(rows)
+
+
+# Settings of an image that the shell and the server take as flags, to be the defaults of all their images.
+DEFAULTS = {name: SETTINGS[name] for name in ("base", "distilled", "metadata")}
 
 
 def command(*tables: Mapping[str, Setting]) -> Callable[[Callable[[dict[str, Any]], int]], click.Command]:

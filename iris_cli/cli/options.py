@@ -19,7 +19,9 @@ class DisplayOptions:
     verbose: bool = setting(
         False, Switch(), DISPLAY, "Also print the settings, and the time of each phase.", "-v", "--verbose"
     )
-    quiet: bool = setting(False, Switch(), DISPLAY, "Print no progress.", "-q", "--quiet")
+    quiet: bool = setting(
+        False, Switch(), DISPLAY, "Print only errors, and notices that bear on the picture.", "-q", "--quiet"
+    )
     json: bool = setting(False, Switch(), DISPLAY, "Print a JSON object for each image, in place of its path.")
     show: bool = setting(False, Switch(), DISPLAY, "Show each image in the terminal.")
     show_steps: bool = setting(False, Switch(), DISPLAY, "Show it after every step too.")
@@ -36,6 +38,9 @@ class Options:
     )
     output: str | None = setting(
         None, File("PATH"), OUTPUT, "A .png, .jpg, .webp or .ppm file, or a folder. [a new name here]", "-o", "--output"
+    )
+    overwrite: bool = setting(
+        False, Switch(), OUTPUT, "Replace whatever file is there; with --resume, only unfinished ones."
     )
     prompts: str | None = setting(
         None,

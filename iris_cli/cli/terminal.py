@@ -29,7 +29,7 @@ def render(image: Image.Image, zoom: int) -> str:
 
 
 def _png(image: Image.Image, zoom: int) -> bytes:
-    zoom, buffer = min(zoom, MAX_SIDE // max(image.size)), io.BytesIO()
+    zoom, buffer = max(1, min(zoom, MAX_SIDE // max(image.size))), io.BytesIO()
     image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST).save(
         buffer, "PNG", compress_level=1
     )

@@ -14,13 +14,13 @@ import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util import ActorPool
 
-from iris_cli import __version__
 from iris_cli.errors import IrisError, first_line
 from iris_cli.events import Callback, Notice
 from iris_cli.images.metadata import Origin, Record
 from iris_cli.jobs.executor import Drawn, Job, Turns, looking_ahead
 from iris_cli.jobs.wire import pack
 from iris_cli.request import Request
+from iris_cli.version import __version__
 
 SLOTS = 2  # jobs that a worker holds: one to draw while the other is compressed and sent
 AHEAD = 8  # jobs for each worker that may be begun while an earlier one is unfinished
@@ -90,12 +90,12 @@ class Cluster:
         tickets = (self._submit(Ticket(job)) for job in jobs)
         return ((each.job, partial(self._wait, each)) for each, _ in looking_ahead(tickets, AHEAD * self.size))
 
-    def _wait(self, ticket: Ticket) -> Drawn:
+    def _wait(self, ticket: Ticket, on_event: Callback) -> Drawn:
         while ticket.outcome is None:
             self._collect()
         record, seconds, step_seconds, file, notices = _unless_error(ticket.outcome)
         for notice in notices:
-            self.on_event(notice)
+            on_event(notice)
         return Drawn(record, seconds, step_seconds, lambda: file)
 
     def _submit(self, ticket: Ticket) -> Ticket:
@@ -179,7 +179,7 @@ class Cluster:
 
 def _weights(origin: Origin) -> Origin:
     """Machines may differ in how they compute, and each image's record says how it was."""
-    return origin._replace(backend="", device="", dtype="")
+    return origin._replace(backend="", device="", dtype="", format1=None)
 
 
 def _unless_error(outcome: Any) -> Any:

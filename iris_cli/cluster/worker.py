@@ -1,19 +1,18 @@
 """The actor. It takes wire requests and returns finished files, so it shares no folder with the driver."""
 
 import os
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from iris_cli import __version__
 from iris_cli.engine.loading import open_pipeline
 from iris_cli.errors import IrisError
 from iris_cli.events import Event, Notice
 from iris_cli.images import formats
-from iris_cli.images.metadata import Origin, Record
-from iris_cli.jobs.wire import Received, WireRequest
+from iris_cli.images.metadata import Origin, Record, describe
+from iris_cli.jobs.wire import WireRequest, unpack
 from iris_cli.model_settings import ModelSettings
+from iris_cli.version import __version__
 
 
 class Notices(list[Notice]):
@@ -45,8 +44,9 @@ class Worker:
 
     def describe(self, wire_request: WireRequest) -> Record | IrisError:
         try:
-            with tempfile.TemporaryDirectory(prefix="iris-") as folder:
-                return Received(wire_request, folder).describe(self.pipeline.result())
+            pipeline, request = self.pipeline.result(), unpack(wire_request)
+            pipeline.check(request)
+            return describe(pipeline.resolve(request), pipeline.origin)
         except IrisError as error:
             return error
 
@@ -55,11 +55,8 @@ class Worker:
     ) -> tuple[Record, dict[str, float], list[float], bytes, Notices] | IrisError:
         notices = Notices()
         try:
-            with tempfile.TemporaryDirectory(prefix="iris-") as folder:
-                result = self.thread.submit(
-                    Received(wire_request, folder).generate, self.pipeline.result(), notices
-                ).result()
-            file = formats.encode(result.image, result.metadata, Path(name))
+            result = self.thread.submit(self.pipeline.result().generate, unpack(wire_request), notices).result()
+            file = formats.encode(result.image, result.metadata, Path(name), result.request.metadata)
         except IrisError as error:
             return error
         return result.metadata, result.seconds, result.step_seconds, file, notices

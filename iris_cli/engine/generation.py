@@ -1,26 +1,27 @@
 """The phases of one image on the device. Where memory runs out, a phase goes on from where it was, in less."""
 
 import gc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 
 from iris_cli.engine.placement import Placement
 from iris_cli.engine.prompts import Prompts
 from iris_cli.engine.timeline import Timeline
 from iris_cli.events import Notice, Preview
-from iris_cli.images.canvas import Frame
+from iris_cli.images.canvas import Canvas
 from iris_cli.kernels.backends.reference import TorchOps
 from iris_cli.kernels.contract import F32, FLAT, Ops, Tensor, Wrap
 from iris_cli.kernels.runtime.device import is_out_of_memory
-from iris_cli.models.families.model import Conditioning
 from iris_cli.models.loading.checkpoint import Layer, Weights
-from iris_cli.models.sampling import circular, samplers, schedules
-from iris_cli.models.vae import tiling
+from iris_cli.models.sampling import circular, noise, schedules
+from iris_cli.models.sampling.flow import Flow, Latent, Mask, guided
+from iris_cli.models.sampling.passes import Conditioning, Predict, run_passes
+from iris_cli.models.sampling.samplers import SAMPLERS
 from iris_cli.request import Request
 
 T = TypeVar("T")
@@ -28,111 +29,142 @@ HOST_TILE = 512
 
 
 class Generation:
-    def __init__(self, placement: Placement, request: Request, frame: Frame, timeline: Timeline) -> None:
+    def __init__(self, placement: Placement, request: Request, canvas: Canvas, timeline: Timeline) -> None:
         """The request leaves nothing open."""
-        self.placement, self.request, self.frame, self.timeline = placement, request, frame, timeline
+        self.placement, self.request, self.canvas, self.timeline = placement, request, canvas, timeline
         self.model, self.ops = placement.model, placement.ops
         self.wrap = Wrap(request.circular_y, request.circular_x)
-        self.rows, self.cols = (side // self.model.vae.patch for side in frame.canvas[::-1])
+        self.cols, self.rows = (side // self.model.vae.patch for side in canvas.padded_size)
+        self.transformer: Weights | None = None  # these two are let go of when memory runs out
+        self.predictors: dict[Conditioning, Predict] = {}
 
-    def _persist(self, work: Callable[[], T]) -> T:
+    def _retry(self, work: Callable[[], T]) -> T:
+        blocks_done = self.timeline.done
         while True:
             try:
                 return work()
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
+            self.transformer, self.predictors = None, {}
             gc.collect()  # the failed attempt's tensors
             if not self.placement.shrink(self.timeline):
                 raise MemoryError
             self.timeline.emit(Notice("memory", f"{self.ops.device} ran out of memory; going on with a smaller plan"))
-            self.timeline.again()
+            self.timeline.done = blocks_done
 
-    def _enter(self, phase: str) -> Weights:
-        return self.timeline.watch(self.placement.enter(phase, self.timeline))
+    def _enter(self, stage: str, *, repeated: bool = False) -> Weights:
+        return self.timeline.watch(self.placement.enter(stage, self.timeline, repeated=repeated))
 
-    def read(self, prompts: Prompts, own: list[str], unseen: dict[str, list[int]], coming: Iterable[str]) -> None:
+    def encode_prompts(
+        self, prompts: Prompts, own: list[str], unseen: dict[str, list[int]], coming: Iterable[str]
+    ) -> None:
         """Encode the image's own prompts, and the coming ones too if the text encoder can't stay on the device."""
-        group = prompts.group(coming, own) if self.placement.streams_text() else {}
+        group = prompts.group(coming, own) if self.placement.plan.streamed("text") else {}
         self.timeline.phase("text", len(unseen | group) * len(self.model.text.weights.blocks))
-        self._persist(lambda: prompts.encode(self._enter("group" if group else "text"), unseen, group))
+        self._retry(lambda: prompts.encode(self._enter("text", repeated=bool(group)), unseen, group))
 
-    def encode(self) -> tuple[list[Tensor], Tensor | None]:
+    def encode_pictures(self) -> tuple[list[Tensor], Tensor | None]:
         """The latents of the references, and of the picture to start from."""
-        ops, vae, frame = self.placement.vae_ops, self.model.vae, self.frame
+        ops, vae, canvas = self.placement.stages["encoder"].ops, self.model.vae, self.canvas
 
         def latent(image: Image.Image, wrap: Wrap) -> Tensor:
             encoder, tile = self._enter("encoder"), self.placement.plan.tiles["encoder"]
-            x = ops.upload(torch.from_numpy(np.array(image)) / 127.5 - 1)
-            return vae.to_latent(ops, encoder, tiling.run(ops, vae, encoder, x, wrap, tile))
+            return vae.encode(ops, encoder, ops.upload(torch.from_numpy(np.array(image)) / 127.5 - 1), wrap, tile)
 
         def latents() -> tuple[list[Tensor], Tensor | None]:
-            references = [latent(image, FLAT) for image in frame.references]
-            return references, None if frame.init is None else latent(frame.to_canvas(frame.init), self.wrap)
+            references = [latent(image, FLAT) for image in canvas.references]
+            return references, None if canvas.init is None else latent(canvas.init, self.wrap).flatten(0, 1)
 
-        if not (pictures := len(frame.references) + (frame.init is not None)):
+        if not (pictures := len(canvas.references) + (canvas.init is not None)):
             return [], None
         self.timeline.phase("encode", pictures * len(vae.encoder.blocks))
-        return self._persist(latents)
+        return self._retry(latents)
 
     def denoise(
         self, texts: Callable[[], list[Tensor]], references: list[Tensor], clean: Tensor | None, previews: bool
     ) -> Tensor:
-        model, ops, request, timeline = self.model, self.ops, self.request, self.timeline
-        guidance, steps, seed = request.guidance, request.steps, request.seed
-        assert guidance is not None and steps is not None and seed is not None
-        timeline.phase("denoise", (1 + (guidance != 1)) * len(self.placement.networks["transformer"].blocks), steps)
-        conditioning, sigmas = Conditioning(self.rows, self.cols, self.wrap, references), self._sigmas(steps)
-        reached, keep = self._persist(lambda: self._start(seed, clean, sigmas[0]))
+        timeline, guidance, sampler = self.timeline, self.request.guidance, SAMPLERS[self.request.sampler]
+        assert guidance is not None
+        sigmas = self._sigmas()
+        steps, blocks = len(sigmas) - 1, (1 + (guidance != 1)) * len(self.placement.networks["transformer"].blocks)
+        timeline.phase("denoise", blocks * (sampler.predictions if steps > 1 else 1), steps)
 
-        def remaining_steps() -> None:
-            transformer = self._enter("transformer")
-            velocities = [circular.velocity(model, ops, transformer, text, conditioning) for text in texts()]
-            terms = list(zip((guidance, 1 - guidance), velocities, strict=False))
-            latent = ops.copy(reached, ops.empty(*reached.shape, dtype=F32))
-            for estimate in samplers.denoise(ops, latent, sigmas[timeline.steps :], terms, keep):
-                if previews and timeline.steps + 1 < steps:
-                    decoder = self.placement.enter("decoder", timeline, beside=True)
-                    timeline.emit(Preview(timeline.steps + 1, self._picture(decoder, estimate())))
-                ops.copy(latent, reached)
-                timeline.step(steps)
+        def conditionings() -> list[Conditioning]:
+            enter = partial(self.placement.enter, timeline=timeline)
+            refined = [self.model.refine_text(self.ops, enter, text) for text in texts()]
+            return [Conditioning(text, self.rows, self.cols, self.wrap, references) for text in refined]
 
-        self._persist(remaining_steps)
-        return reached
+        def preview(flow: Flow) -> Image.Image:
+            return self.canvas.preview(
+                self._picture(self.placement.enter("decoder", timeline, beside=True), flow.estimate())
+            )
 
-    def _sigmas(self, steps: int) -> list[float]:
-        request, tokens = self.request, self.rows * self.cols
-        if request.schedule is None:
-            sigmas = self.model.sigmas(steps, tokens, request.base)
+        def on_step(flow: Flow) -> None:
+            if previews and timeline.steps + 1 < steps:
+                timeline.emit(Preview(timeline.steps + 1, self._retry(partial(preview, flow))))
+            timeline.step(steps)
+            if timeline.steps + 1 == steps:
+                timeline.total = blocks
+
+        start, mask = self._retry(lambda: self._start(clean, sigmas[0]))
+        predict = guided(self._denoiser, self._retry(conditionings), guidance)
+        flow = Flow(self.ops, predict, lambda n: self._retry(partial(self._noise, n)), mask, on_step, self._retry)
+        ((_, latent),) = sampler.run(flow, start, sigmas).terms
+        self.transformer, self.predictors = None, {}
+        return latent
+
+    def _denoiser(self, inputs: Sequence[tuple[Tensor, Conditioning]], sigma: float, target: float) -> list[Tensor]:
+        """It retries by itself, so that a sampler keeps its history."""
+
+        def run() -> list[Tensor]:
+            self.transformer = weights = self.transformer or self.placement.enter("transformer", self.timeline)
+            for _, each in inputs:
+                if each not in self.predictors:
+                    flat = partial(self.model.predictor, self.ops, weights.stem)
+                    self.predictors[each] = circular.predictor(self.ops, flat, each)
+            passes = [self.predictors[each](latent, sigma, target) for latent, each in inputs]
+            return run_passes(passes, self.timeline.watch(weights, len(passes)).blocks)
+
+        return self._retry(run)
+
+    def _sigmas(self) -> list[float]:
+        request = self.request
+        assert request.steps is not None
+        if request.sigmas:
+            sigmas = [*request.sigmas, 0.0]
         else:
-            sigmas = schedules.sigmas(request.schedule, steps, tokens, request.power_alpha)
-        return sigmas if request.strength is None else [request.strength * sigma for sigma in sigmas]
+            tokens = self.rows * self.cols
+            sigmas = schedules.sigmas(request.schedule, request.steps, tokens, request.power_alpha, request.shift)
+        return list(dict.fromkeys((request.strength or 1) * sigma for sigma in sigmas))  # no step has a length of 0
 
-    def _start(self, seed: int, clean: Tensor | None, sigma: float) -> tuple[Tensor, samplers.Keep | None]:
-        ops, vae, frame = self.ops, self.model.vae, self.frame
-        noise = self.model.noise(ops, self.request.rng, seed, self.rows, self.cols).flatten(0, 1)
-        if clean is None:
-            return noise, None
-        clean = clean.flatten(0, 1)
-        latent = ops.copy(noise, ops.empty(*noise.shape, dtype=F32))
-        ops.add(latent, noise, alpha=sigma - 1)
-        ops.add(latent, clean, alpha=1 - sigma)
-        if frame.mask is None:
-            return latent, None
-        # A cell of the latent is free if any of its pixels is. A token holds 2 x 2 cells of each channel.
-        mask = torch.from_numpy(np.array(frame.to_canvas(frame.mask)))[None] / 255
-        free = F.pixel_unshuffle(F.max_pool2d(mask, vae.patch // 2), 2).repeat(vae.channels, 1, 1).permute(1, 2, 0)
-        return latent, samplers.Keep(ops.upload(1 - free.flatten(0, 1), F32), clean, noise)
+    def _noise(self, draw: int) -> Latent:
+        """Draw 0 is the starting noise, and the others are a stochastic sampler's."""
+        request, terms = self.request, []
+        assert request.seed is not None
+        for weight, seed in noise.blend(request.seed, request.variation_seed, request.variation):
+            seed = noise.derived_seed(seed, draw) if draw else seed
+            terms.append((weight, self.model.noise(self.ops, request.rng, seed, self.rows, self.cols).flatten(0, 1)))
+        return Latent(*terms)
+
+    def _start(self, clean: Tensor | None, sigma: float) -> tuple[Latent, Mask | None]:
+        first = self._noise(0).evaluate(self.ops)
+        start = Latent((sigma, first), *([] if clean is None else [(1 - sigma, clean)]))
+        start = Latent((1.0, start.evaluate(self.ops)))
+        if clean is None or self.canvas.mask is None:
+            return start, None
+        free = self.model.vae.latent_mask(torch.from_numpy(np.array(self.canvas.mask)) / 255)
+        return start, Mask(self.ops.upload(1 - free.flatten(0, 1), F32), clean, first)
 
     def decode(self, latent: Tensor) -> Image.Image:
         decoder = self.model.vae.decoder
         self.timeline.phase("decode", len(decoder.blocks))
         try:
-            return self._persist(lambda: self._picture(self._enter("decoder"), latent))
+            return self._retry(lambda: self._picture(self._enter("decoder"), latent))
         except MemoryError:
             if self.placement.on_host:
                 raise
-        self.timeline.emit(Notice("memory", f"{self.ops.device} has no memory left, so the CPU decodes this image"))
+        self.timeline.emit(Notice("fallback", f"{self.ops.device} has no memory left, so the CPU decodes this image"))
         host = TorchOps(torch.device("cpu"), F32)
 
         def placed(layer: Layer) -> Layer:
@@ -142,10 +174,9 @@ class Generation:
         return self._picture(weights, self.ops.device.download(latent), host)
 
     def _picture(self, decoder: Weights, latent: Tensor, host: Ops | None = None) -> Image.Image:
-        ops, vae = host or self.placement.vae_ops, self.model.vae
+        ops = host or self.placement.stages["decoder"].ops
         tile = HOST_TILE if host else self.placement.plan.tiles["decoder"]
-        x = vae.from_latent(ops, decoder, latent.view(self.rows, self.cols, -1))
-        pixels = ops.pixels(tiling.run(ops, vae, decoder, x, self.wrap, tile))
+        pixels = ops.pixels(self.model.vae.decode(ops, decoder, latent.view(self.rows, self.cols, -1), self.wrap, tile))
         image = Image.new("RGB", (pixels.shape[1], pixels.shape[0]), None)
         image.frombytes(pixels.data, "raw", "RGBX")
-        return self.frame.finish(image)
+        return image

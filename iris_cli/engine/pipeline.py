@@ -1,29 +1,35 @@
 """A request in, an image out."""
 
 import math
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
+from iris_cli.engine.defaults import settle
 from iris_cli.engine.generation import Generation
-from iris_cli.engine.memory_plan import GIB, Needs
+from iris_cli.engine.memory_plan import GIB
 from iris_cli.engine.placement import Placement
 from iris_cli.engine.prompts import Prompts
 from iris_cli.engine.timeline import Timeline
-from iris_cli.errors import IrisError, UsageError
+from iris_cli.errors import FatalError, IrisError, UsageError
 from iris_cli.events import Callback, Notice, ignore
 from iris_cli.hub import assembly
 from iris_cli.hub.catalog import DEMO
-from iris_cli.images import canvas, metadata
+from iris_cli.images import format1, inputs, locations, metadata, saving
+from iris_cli.images.canvas import Canvas, Limits, make_canvas, output_size
 from iris_cli.images.pictures import check_files
 from iris_cli.kernels.backends import DTYPE_NAMES, open_backend
 from iris_cli.kernels.contract import F32
 from iris_cli.kernels.runtime.device import is_out_of_memory
 from iris_cli.model_settings import ModelSettings, Name
 from iris_cli.models.families.model import open_model
-from iris_cli.request import Request, random_seed
+from iris_cli.models.families.stages import Workload
+from iris_cli.models.loading.storage import digest
+from iris_cli.request import InputFile, Request
 from iris_cli.result import Result
 
 TILE = 512
@@ -37,32 +43,59 @@ class Pipeline:
     It makes one image at a time: don't share it between threads without a lock.
     """
 
+    origin: metadata.Origin
+
     def __init__(self, model: Name | None = None, *, on_event: Callback = ignore, **options: Any) -> None:
         """The options are the fields of `ModelSettings`."""
         settings, self._on_event = ModelSettings(model, **options), on_event
-        choice, quantize, max_memory = assembly.choose(settings), settings.quantize, settings.max_memory
-        backend, dtype = settings.backend or "auto", settings.dtype or "auto"
-        self._ops = ops = open_backend(
-            backend, settings.device, dtype, lambda text: on_event(Notice("backend", text)), quantize
+        choice, limit = assembly.choose(settings), settings.max_memory
+        self._ops = open_backend(
+            settings.backend or "auto",
+            settings.device,
+            settings.dtype or "auto",
+            lambda text: on_event(Notice("backend", text)),
+            settings.quantize,
+            on_fallback=lambda text: on_event(Notice("fallback", text)),
         )
-        sources, name = assembly.assemble(choice, on_event)
+        sources = assembly.assemble(choice, on_event)
         self._model = opened = open_model(sources)
-        self._placement = Placement(opened, ops, settings.mmap, None if max_memory is None else int(max_memory * GIB))
-        self._prompts = Prompts(opened, ops)
+        self._placement = Placement(opened, self._ops, settings.mmap, None if limit is None else int(limit * GIB))
+        self._prompts = Prompts(opened, self._ops)
         self._coming: list[Request] = []
-        files = metadata.note_files(sources, opened.digests)
-        self.origin = metadata.Origin(
-            name, opened.fingerprint, ops.name, ops.device.type, DTYPE_NAMES[ops.dtype], quantize, files
-        )
-        if sources.folder:
-            metadata.remember_model(opened.fingerprint, sources.folder)
+        self.set_loras(settings.lora)
+        if not sources.named and opened.variant.distilled is not None and opened.variant.reason:
+            on_event(Notice("model", f"{opened.variant.reason}; --base or --distilled overrides that"))
         if sources.folder == DEMO:
             on_event(Notice("demo", "the demo is a toy that draws only emoji, materials and shapes; see `iris models`"))
-        if self._model.license_note and not settings.no_license_info:
-            on_event(Notice("license", f"{name} {self._model.license_note}"))
+        if opened.license_note and not settings.no_license_info:
+            on_event(Notice("license", f"{sources.name} {opened.license_note}"))
+
+    def set_loras(self, loras: Sequence[Name]) -> None:
+        """Use these LoRAs, each as `PATH[:SCALE]`, from the next image on. The model's own weights stay loaded."""
+        model, ops, sources = self._model, self._ops, self._model.sources
+        laid = model.read_loras([assembly.parse_lora(os.fspath(each)) for each in loras])
+        self._placement.set_loras(laid)
+        self._prompts.key_by(laid.fingerprint)
+        files = [metadata.file_entry(part, path, model.fingerprints[part]) for part, path in sources.replaced.items()]
+        files += [metadata.file_entry("lora", each.path, each.fingerprint, scale=each.scale) for each in laid.files]
+        self.origin = metadata.Origin(
+            model=sources.name,
+            local=sources.local,
+            fingerprint=digest(*model.fingerprints.values(), laid.fingerprint),
+            parts=model.fingerprints | {"lora": laid.fingerprint},
+            backend=ops.name,
+            device=ops.device.type,
+            dtype=DTYPE_NAMES[ops.dtype],
+            quantize=ops.quantize,
+            files=files,
+            format1=format1.describe(model, laid.files),
+        )
+        if sources.folder:
+            locations.remember("models", self.origin.fingerprint, sources.folder)
 
     def generate(self, request: Request, on_event: Callback | None = None, *, previews: bool = False) -> Result:
         """Make one image. `on_event` replaces the pipeline's own callback; each preview costs a decode."""
+        self._check_weights()
         try:
             with self._ops.device.active():
                 return self._generate(request, Timeline(self._ops, on_event or self._on_event), previews)
@@ -74,6 +107,8 @@ class Pipeline:
                 remedy = "pass a smaller size or fewer references, or close other programs"
                 raise IrisError(f"{self._ops.device} ran out of memory on every plan; {remedy}") from None
             raise
+        finally:
+            self._check_weights()
 
     def anticipate(self, requests: Iterable[Request]) -> None:
         """Name the requests that follow the next one. Where memory is short, their prompts are encoded with its own."""
@@ -81,67 +116,78 @@ class Pipeline:
 
     def resolve(self, request: Request) -> Request:
         """The request as `generate` would run it, with nothing left open."""
-        return self._frame(request, ignore)[0]
+        request = settle(self._model, request)
+        check_files(request)
+        return _sized(request, output_size(request, self._limits(request)))
 
     def check(self, request: Request) -> None:
         """Raise if this model can't do what the request asks. It reads no file."""
-        self._settle(request)
+        for prompt in _prompts_of(settle(self._model, request)):
+            self._model.tokenizer.encode(prompt)
 
-    def _settle(self, request: Request) -> Request:
-        """The request with the model's choices filled in, apart from the size and tiling, which need its pictures."""
-        steps, guidance = self._model.defaults(self._model.distilled and not request.base)
-        guidance = float(request.guidance or guidance)
-        if request.negative_prompt and guidance == 1:
-            raise UsageError("a negative prompt has no effect at guidance 1; leave it out, or add --guidance 2 or so")
-        if request.inputs and self._model.no_references:
-            raise UsageError(self._model.no_references)
-        strength = request.strength
-        if request.init is not None and strength is None:
-            strength = 0.75 if request.mask is None else 1.0
-        seed = random_seed() if request.seed in (None, -1) else request.seed
-        return replace(request, steps=request.steps or steps, guidance=guidance, strength=strength, seed=seed)
+    def _check_weights(self) -> None:
+        for file in (*self._model.mapped_files(), *(each.stored.file for each in self._placement.loras.files)):
+            if file.has_changed():
+                raise FatalError(
+                    f"{file.path.name} was written to while it was loaded; start Iris again to load it anew"
+                )
 
-    def _frame(self, request: Request, emit: Callback) -> tuple[Request, canvas.Frame]:
-        """The request with nothing left open, and its pictures."""
-        request, model = self._settle(request), self._model
-        check_files(request)
-        limits = canvas.Limits(model.size, model.vae.patch, model.reference_pixels(len(request.inputs)))
-        frame = canvas.frame(request, limits, lambda text: emit(Notice("picture", text)))
-        (width, height), tile = frame.size, request.vae_tile_size
-        if request.vae_tiling or width * height > WHOLE_PIXELS:
-            tile = tile or TILE
-        return replace(request, width=width, height=height, vae_tiling=tile is not None, vae_tile_size=tile), frame
+    def _limits(self, request: Request) -> Limits:
+        return Limits(self._model.size, self._model.vae.patch, self._model.reference_pixels(len(request.inputs)))
 
     def _generate(self, request: Request, timeline: Timeline, previews: bool) -> Result:
         coming, self._coming = self._coming, []
-        request, frame = self._frame(request, timeline.emit)
-        record, prompts = metadata.describe(request, self.origin), self._prompts
-        given = [] if request.embeddings is None else [prompts.read_embeddings(Path(request.embeddings))]
-        own = _prompts_of(request)
-        unseen = prompts.unseen(own, timeline.emit)
+        request = settle(self._model, request)
+        check_files(request)
+        loaded = inputs.load(request)  # once, so that the record's hashes are those of what is drawn from
+        canvas = make_canvas(loaded, self._limits(request), lambda text: timeline.emit(Notice("picture", text)))
+        loaded = _sized(loaded, canvas.size)
+        image = canvas.unchanged() if request.strength == 0 else self._draw(loaded, canvas, coming, timeline, previews)
+        record = metadata.describe(loaded, self.origin)
+        return Result(image, _sized(request, canvas.size), record, *timeline.finish(), saving.save_result)
+
+    def _draw(
+        self, request: Request, canvas: Canvas, coming: list[Request], timeline: Timeline, previews: bool
+    ) -> Image.Image:
+        prompts, own = self._prompts, _prompts_of(request)
+        given = [prompts.read_embeddings(request.embeddings)] if isinstance(request.embeddings, InputFile) else []
+        unseen = prompts.unseen(own)
 
         known = (prompts.kept.get(prompt, prompts.ahead.get(prompt, ())) for prompt in own)
-        rows = TEXT_ROWS * math.ceil(max(len(text) for text in (*given, *unseen.values(), *known)) / TEXT_ROWS)
-        pixels, areas = math.prod(frame.canvas), [math.prod(image.size) for image in frame.references]
-        encoded = max([*areas, pixels * (frame.init is not None)])
-        tokens = (pixels + sum(areas)) // self._model.vae.patch**2
-        needs = Needs(rows, tokens, pixels, encoded, bool(areas), request.vae_tile_size, previews)
-        phases = ["text"] * bool(unseen) + ["encoder"] * bool(encoded) + ["transformer", "decoder"]
-        self._placement.begin(needs, phases, (request.steps or 0) * (len(own) + len(given)), timeline)
+        pixels, areas = math.prod(canvas.padded_size), [math.prod(image.size) for image in canvas.references]
+        workload = Workload(
+            text_tokens=TEXT_ROWS * math.ceil(max(map(len, (*given, *unseen.values(), *known))) / TEXT_ROWS),
+            tokens=(pixels + sum(areas)) // self._model.vae.patch**2,
+            pixels=pixels,
+            encoded_pixels=max([*areas, pixels * (canvas.init is not None)]),
+            references=bool(areas),
+            passes=len(own) + len(given),
+            tile=request.vae_tile_size,
+            previews=previews,
+        )
+        skipped = ["text"] * (not unseen) + ["encoder"] * (not workload.encoded_pixels)
+        self._placement.begin(workload, skipped, request.steps or 0, timeline)
 
-        generation = Generation(self._placement, request, frame, timeline)
+        generation = Generation(self._placement, request, canvas, timeline)
         if unseen:
-            generation.read(prompts, own, unseen, self._prompts_ahead(coming))
-        references, clean = generation.encode()
+            generation.encode_prompts(prompts, own, unseen, self._prompts_ahead(coming))
+        references, clean = generation.encode_pictures()
         latent = generation.denoise(
             lambda: [*map(self._ops.upload, given), *prompts.texts(own)], references, clean, previews
         )
-        return Result(generation.decode(latent), request, record, *timeline.finish())
+        return canvas.finish(generation.decode(latent))
 
     def _prompts_ahead(self, coming: Iterable[Request]) -> Iterator[str]:
         for request in coming:
             with suppress(UsageError):  # it is raised when that request's turn comes
-                yield from _prompts_of(self._settle(request))
+                yield from _prompts_of(settle(self._model, request))
+
+
+def _sized(request: Request, size: tuple[int, int]) -> Request:
+    tile = request.vae_tile_size
+    if request.vae_tiling or math.prod(size) > WHOLE_PIXELS:
+        tile = tile or TILE
+    return replace(request, width=size[0], height=size[1], vae_tiling=tile is not None, vae_tile_size=tile)
 
 
 def _prompts_of(request: Request) -> list[str]:

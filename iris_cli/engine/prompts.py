@@ -3,16 +3,15 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from iris_cli.errors import IrisError
-from iris_cli.events import Callback, Notice
 from iris_cli.kernels.contract import Ops, Tensor
 from iris_cli.models.families.model import Model
 from iris_cli.models.loading.checkpoint import Weights
+from iris_cli.request import InputFile
 
 KEPT = 4
 GROUP_TOKENS = 32 * 512  # bounds the host memory that a group's outputs wait in
@@ -20,21 +19,29 @@ GROUP_TOKENS = 32 * 512  # bounds the host memory that a group's outputs wait in
 
 class Prompts:
     def __init__(self, model: Model, ops: Ops) -> None:
-        self.model, self.ops = model, ops
+        self.model, self.ops, self.loras = model, ops, ""
         self.kept: OrderedDict[str, Tensor] = OrderedDict()
         self.ahead: dict[str, Tensor] = {}  # on the host, for images still to come
 
-    def unseen(self, prompts: Iterable[str], emit: Callback) -> dict[str, list[int]]:
+    def key_by(self, loras: str) -> None:
+        """Name the LoRAs in use. What was encoded under others is forgotten."""
+        if loras != self.loras:
+            self.loras, self.kept, self.ahead = loras, OrderedDict(), {}
+
+    def unseen(self, prompts: Iterable[str]) -> dict[str, list[int]]:
         """The tokens of those that must be encoded."""
-        tokens = {prompt: self._tokenize(prompt, emit) for prompt in dict.fromkeys(prompts) if prompt not in self.kept}
-        return {prompt: ids for prompt, ids in tokens.items() if prompt not in self.ahead}
+        return {
+            each: self.model.tokenizer.encode(each)
+            for each in prompts
+            if each not in self.kept and each not in self.ahead
+        }
 
     def group(self, coming: Iterable[str], own: Iterable[str]) -> dict[str, list[int]]:
         """The tokens of the next few prompts that aren't an image's own. A fault waits for its prompt's turn."""
         group, room = {}, GROUP_TOKENS
         for prompt in [prompt for prompt in dict.fromkeys(coming) if prompt not in own]:
             with suppress(IrisError):
-                ids = self.model.tokenizer.encode(prompt).ids
+                ids = self.model.tokenizer.encode(prompt)
                 if (room := room - max(512, len(ids))) >= 0:
                     group[prompt] = ids
         self.ahead = {prompt: text for prompt, text in self.ahead.items() if prompt in group or prompt in own}
@@ -58,19 +65,9 @@ class Prompts:
             self.kept.popitem(last=False)
         return [self.kept[prompt] for prompt in prompts]
 
-    def _tokenize(self, prompt: str, emit: Callback) -> list[int]:
-        tokens = self.model.tokenizer.encode(prompt)
-        if tokens.count > len(tokens.ids):
-            text = tokens.dropped.strip()
-            text = f"{text[:200]} ... {text[-100:]}" if len(text) > 400 else text
-            dropped = f'"{text}"' if text else "only the chat template's closing tags"
-            counts = f"the prompt is {tokens.count} tokens and the limit is {len(tokens.ids)}"
-            emit(Notice("prompt", f"{counts}; dropped {dropped}"))
-        return tokens.ids
-
-    def read_embeddings(self, path: Path) -> Tensor:
-        width, limit = self.model.text_width, self.model.tokenizer.limit
-        rows, rest = divmod(path.stat().st_size, 4 * width)
+    def read_embeddings(self, file: InputFile) -> Tensor:
+        width, limit = self.model.text.output_width, self.model.tokenizer.limit
+        rows, rest = divmod(len(file.data), 4 * width)
         if rest or not 1 <= rows <= limit:
-            raise IrisError(f"{path} is not 1 to {limit} rows of {width} f32 values; make it with this model's encoder")
-        return torch.from_numpy(np.fromfile(path, "<f4")).view(rows, width)
+            raise IrisError(f"{file} is not 1 to {limit} rows of {width} f32 values; make it with this model's encoder")
+        return torch.from_numpy(np.frombuffer(file.data, "<f4").copy()).view(rows, width)

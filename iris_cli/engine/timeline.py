@@ -30,10 +30,6 @@ class Timeline:
         self._begin(name)
         self.emit(Phase(name, steps))
 
-    def again(self) -> None:
-        """The phase, or its current step, starts over."""
-        self.done = 0
-
     @contextmanager
     def aside(self, name: str) -> Iterator[None]:
         """Count a wait in the middle of one phase towards another."""
@@ -56,8 +52,9 @@ class Timeline:
         self.done += 1
         self.emit(Block(self.done, self.total))
 
-    def watch(self, weights: Weights) -> Weights:
-        return Weights(weights.stem, _Watched(weights.blocks, self))
+    def watch(self, weights: Weights, passes: int = 1) -> Weights:
+        """The same weights, whose blocks report as done for each of the passes that share them."""
+        return Weights(weights.stem, _Watched(weights.blocks, self, passes))
 
     def finish(self) -> tuple[dict[str, float], list[float]]:
         """Seconds by phase and by step. The events are consecutive, so the phases add up to the whole."""
@@ -73,8 +70,8 @@ class Timeline:
 
 
 class _Watched:
-    def __init__(self, blocks: Blocks, timeline: Timeline) -> None:
-        self.blocks, self.timeline = blocks, timeline
+    def __init__(self, blocks: Blocks, timeline: Timeline, passes: int) -> None:
+        self.blocks, self.timeline, self.passes = blocks, timeline, passes
 
     def __len__(self) -> int:
         return len(self.blocks)
@@ -82,4 +79,5 @@ class _Watched:
     def __iter__(self) -> Iterator[Layer]:
         for block in self.blocks:
             yield block
-            self.timeline.block()
+            for _ in range(self.passes):
+                self.timeline.block()

@@ -5,45 +5,43 @@ Importing this module doesn't import torch.
 
 import math
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from iris_cli.errors import IrisError, UsageError
-from iris_cli.events import Callback, Notice
+from iris_cli.events import Callback
 from iris_cli.hub import repos
-from iris_cli.hub.catalog import KNOWN, default_model, short_name
-from iris_cli.model_settings import ModelSettings
+from iris_cli.hub.catalog import DEFAULT, short_name
+from iris_cli.model_settings import PARTS, ModelSettings
+from iris_cli.models.families import families, family_of, network_kinds, variant
+from iris_cli.models.families.family import Family
+from iris_cli.models.families.sources import Sources
 from iris_cli.models.loading import layout
+from iris_cli.models.loading.network_kind import Shapes
 from iris_cli.settings import flag
 
 MAX_SCALE = 100
-# Z-Image's base model has no word of its own: its files are named z_image_bf16, z-image-Q8_0 and the like.
-BASE_NAME = re.compile(r"base|^z[-_]?image[-_.](b?fp?\d|i?q\d|int8|nvfp4|safetensors|gguf)")
 
 
 class Choice(NamedTuple):
     """What the flags name, as far as it can be checked without reading a model."""
 
-    model: str | None  # None leaves it to the transformer's file
+    model: str | None  # None leaves it to the transformer
     replaced: dict[str, Path]
     loras: list[tuple[Path, float]]
 
 
 def choose(settings: ModelSettings) -> Choice:
-    model, parts, loras = settings.model, settings.parts, settings.lora
-    replaced = {part: Path(name) for part, name in parts.items() if name is not None}
-    name: str | None
-    name = given = default_model() if model is None else os.fspath(model)
-    if given and not short_name(given) and Path(given).is_file():
-        if model is not None and "transformer" in replaced:
+    replaced = {part: Path(name) for part, name in settings.parts.items() if name is not None}
+    named = settings.with_named_model().model
+    name = os.fspath(named) if named is not None else None if "transformer" in replaced else DEFAULT
+    if name and not short_name(name) and (file := Path(name)).is_file():
+        if settings.model is not None and "transformer" in replaced:
             raise UsageError("-d FILE and --transformer both name a transformer; keep one")
-        name, replaced = None, {"transformer": Path(given), **replaced}
-    elif given.lower().endswith((".safetensors", ".gguf", ".sft", ".ckpt", ".pt")) and not Path(given).exists():
+        name, replaced = None, {"transformer": file, **replaced}
+    elif name and name.lower().endswith((".safetensors", ".gguf", ".sft", ".ckpt", ".pt")) and not Path(name).exists():
         raise IrisError(f"there is no file named {name!r}; check the path")
-    elif model is None and not os.environ.get("IRIS_MODEL") and replaced.get("transformer", Path()).is_file():
-        name = None
     for part, path in replaced.items():
         inside = "tokenizer.json" if part == "tokenizer" else "config.json"
         if not (path / inside if path.is_dir() else path).is_file():
@@ -52,7 +50,7 @@ def choose(settings: ModelSettings) -> Choice:
             layout.container(path)
     if name is not None:
         repos.on_disk(name, _others(replaced))
-    return Choice(name, replaced, [parse_lora(os.fspath(text)) for text in loras])
+    return Choice(name, replaced, [parse_lora(os.fspath(text)) for text in settings.lora])
 
 
 def parse_lora(text: str) -> tuple[Path, float]:
@@ -72,55 +70,51 @@ def parse_lora(text: str) -> tuple[Path, float]:
     return path, scale
 
 
-def assemble(choice: Choice, on_event: Callback) -> tuple[layout.Sources, str]:
-    """The files, downloaded where need be, and the model's name. Files of the user's own are checked first."""
+def assemble(choice: Choice, on_event: Callback) -> Sources:
+    """The model's files, downloaded where need be. Files of the user's own are checked first."""
     from iris_cli.models.loading import single_file, storage
 
-    name, replaced, loras = choice.model, dict(choice.replaced), choice.loras
-    for path, _ in loras:
+    name, replaced = choice.model, dict(choice.replaced)
+    for path, _ in choice.loras:
         storage.read(path)
     for part, path in choice.replaced.items():
-        if part == "tokenizer" or path.is_dir():
+        if part == "tokenizer" or (path.is_dir() and part != "transformer"):
             continue
-        stored = storage.read(path)
-        held = single_file.networks(stored.tensors)
+        single_file.refuse_shard(path)
+        files = [storage.read(file) for file in (layout.weight_files(path, part) if path.is_dir() else [path])]
+        stored = files[0]._replace(tensors={name: each for file in files for name, each in file.tensors.items()})
+        held = [kind for kind in network_kinds() if kind.prefix(stored.tensors) is not None]
+        if (kind := next((kind for kind in held if kind.part == part), None)) is None:
+            raise single_file.misplaced(path, stored.tensors, f"a {part.replace('_', ' ')} that Iris runs", held)
         if part != "transformer":
-            single_file.extract(path, stored, part)
             continue
-        if (family := next((kind for kind in held if kind in layout.FAMILIES.values()), None)) is None:
-            raise single_file.misplaced(path, stored.tensors, "a klein or Z-Image transformer")
-        embedder = single_file.extract(path, stored, family).get("x_embedder.weight")
-        line = _line(family, large=embedder is not None and embedder[1].shape[:1] == (4096,))
+        family = next(family for family in families() if family.transformer is kind)
+        fitting = _fitting(family, path, shapes := single_file.extract(path, stored, kind, held)[1])
+        if path.is_file():
+            kind.config(shapes, {})
         if name is None:
-            name = _assume(path, line, on_event)
-            replaced |= {other: path for other in ("text_encoder", "vae") if other in held and other not in replaced}
-        elif (short := short_name(name)) and short != "demo" and not short.startswith(line):
-            raise IrisError(f"{path} holds a transformer of {line}, not of {short}; leave out -d")
+            name = fitting[0]
+            replaced = {other.part: path for other in held} | replaced
+        elif (short := short_name(name)) and short not in ("demo", *fitting):
+            raise IrisError(f"{path} holds a transformer of {' or '.join(fitting)}, not of {short}; leave out -d")
 
     assert name is not None
-    parts, short = _others(replaced), short_name(name)
-    if not parts and short and not short.startswith("flux3") and not repos.on_disk(name, parts):
-        family = "zimage" if short.startswith("zimage") else "klein"
-        return layout.Sources(family, None, replaced, loras, KNOWN[short].distilled), short
-    folder, name = repos.locate(name, on_event, parts)
-    return layout.Sources(layout.family(folder), folder, replaced, loras), name
+    parts, short, named = _others(replaced), short_name(name), choice.model is not None
+    listed = next((family for family in families() if short in family.hub), None)
+    if short and listed and not (parts or listed.needs_folder or repos.on_disk(name, parts)):
+        return Sources(listed, short, None, replaced, local=False, named=named)
+    folder, name, local = repos.locate(name, on_event, parts)
+    return Sources(family_of(folder), name, folder, replaced, local, named)
 
 
 def _others(replaced: Mapping[str, Path]) -> list[str]:
-    return [part for part in layout.PARTS if part not in replaced]
+    return [part for part in PARTS if part not in replaced]
 
 
-def _line(family: str, *, large: bool) -> str:
-    """How the short names of the models with such a transformer begin."""
-    return {"klein": "klein-9b" if large else "klein-4b", "flux3": "flux3-klein"}.get(family, family)
-
-
-def _assume(path: Path, line: str, on_event: Callback) -> str:
-    """Base and distilled files have the same tensors, so only a file's name can hint at which it is."""
-    distilled, base = sorted((name for name in KNOWN if name.startswith(line)), key=lambda n: not KNOWN[n].distilled)
-    if BASE_NAME.search(path.name.lower()):
-        text = f"taking {path.name} for {base}, by its name; if it is distilled, pass -d {distilled} --transformer FILE"
-        on_event(Notice("model", text))
-        return base
-    on_event(Notice("model", f"taking {path.name} for the distilled {distilled}; if it is a base model, add --base"))
-    return distilled
+def _fitting(family: Family, path: Path, shapes: Shapes) -> list[str]:
+    """The known models with such a transformer, the likeliest first."""
+    distilled = variant.of_transformer(family, path).distilled is not False
+    if family.flow_map_module:
+        distilled = f"{family.flow_map_module}.weight" in shapes.tensors
+    names = [name for name, model in family.hub.items() if model.width == family.width(shapes)]
+    return sorted(names, key=lambda name: family.hub[name].distilled != distilled)

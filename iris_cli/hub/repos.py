@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from iris_cli.errors import IrisError, first_line
 from iris_cli.events import Callback, Download, Notice
 from iris_cli.hub.catalog import DEMO, KNOWN, short_name
+from iris_cli.model_settings import PARTS
+from iris_cli.models.families import family_of
 from iris_cli.models.loading import layout
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -19,22 +21,24 @@ HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 class Located(NamedTuple):
     folder: Path
     name: str  # a short name, a hub id, or a folder's last component
+    local: bool  # the name is a folder's
 
 
-def locate(model: str | os.PathLike[str], on_event: Callback, parts: Collection[str] = layout.PARTS) -> Located:
+def locate(model: str | os.PathLike[str], on_event: Callback, parts: Collection[str] = PARTS) -> Located:
     """The folder has at least these parts."""
     name = os.fspath(model)
     if folder := on_disk(name, parts):
-        return Located(folder, folder.resolve().name)
+        return Located(folder, folder.resolve().name, folder != DEMO)
     short = short_name(name)
     repo = KNOWN[short].repo if short else name
-    return Located(cached(repo, parts) or download(repo, on_event, parts), short or repo)
+    return Located(cached(repo, parts) or download(repo, on_event, parts), short or repo, False)
 
 
-def on_disk(name: str, parts: Collection[str] = layout.PARTS) -> Path | None:
+def on_disk(name: str, parts: Collection[str] = PARTS) -> Path | None:
     """The complete model folder of that name, or None if the name is one for the hub."""
     path, short = Path(name), short_name(name)
     if name and (layout.index_file(path).is_file() or (path.is_dir() and not short)):
+        family_of(path)
         layout.check_complete(path, parts)
         return path
     if short == "demo":
@@ -46,7 +50,7 @@ def on_disk(name: str, parts: Collection[str] = layout.PARTS) -> Path | None:
     return None
 
 
-def cached(repo: str, parts: Collection[str] = layout.PARTS) -> Path | None:
+def cached(repo: str, parts: Collection[str] = PARTS) -> Path | None:
     """The repo's folder in the cache, if these parts are all there. It never asks the hub."""
     from huggingface_hub import try_to_load_from_cache
 
@@ -127,7 +131,7 @@ def _fetch(repo: str, on_event: Callback, parts: Collection[str]) -> Path:
         raise IrisError(f"{repo} has no index, so it is not in diffusers' layout; pick one of `iris models`")
     # The index comes first: it shows a gate or an unsupported model before any large file is fetched.
     folder = Path(hf_hub_download(repo, index, tqdm_class=Meter)).parent
-    layout.family(folder)
+    family_of(folder)
     needed = [name for name in sizes if any(fnmatchcase(name, pattern) for pattern in layout.needed(parts))]
     missing = sorted((name for name in needed if not (folder / name).is_file()), key=sizes.__getitem__)
     total, free = sum(sizes[name] for name in missing), shutil.disk_usage(folder).free

@@ -8,89 +8,178 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from iris_cli.errors import IrisError
-from iris_cli.images.pictures import label, read_mask, read_picture
-from iris_cli.request import MAX_SIDE, MIN_SIDE, Request
+from iris_cli.errors import IrisError, UsageError
+from iris_cli.images import paste, seams
+from iris_cli.images.masks import read_mask
+from iris_cli.images.pictures import Original, label, read_original, read_picture
+from iris_cli.request import MAX_SIDE, MIN_SIDE, SIDE, Request
 
 Size = tuple[int, int]
+Notify = Callable[[str], None]
 INIT_PIXELS = 2048 * 2048  # the models are made for up to 4 megapixels
 LANCZOS = Image.Resampling.LANCZOS
 
 
-@dataclass(frozen=True)
-class Frame:
-    """A request's size and pictures. `init` and `mask` have that size; each reference has whole tokens."""
-
-    size: Size
-    canvas: Size
-    circular: tuple[bool, bool]
-    references: list[Image.Image]
-    init: Image.Image | None
-    mask: Image.Image | None
-
-    def to_canvas(self, image: Image.Image) -> Image.Image:
-        return _reframe(image, self.canvas, self.circular)
-
-    def finish(self, drawn: Image.Image) -> Image.Image:
-        image = _reframe(drawn, self.size, self.circular)
-        return image if self.init is None or self.mask is None else Image.composite(image, self.init, self.mask)
-
-
 class Limits(NamedTuple):
-    """A model's say in the framing."""
+    """A model's say in the canvas."""
 
     own_side: int
     patch: int
     reference_pixels: int
 
 
-def frame(request: Request, limits: Limits, notify: Callable[[str], None]) -> Frame:
-    own_side, patch, reference_pixels = limits
+@dataclass(frozen=True)
+class Canvas:
+    size: Size  # the result's
+    drawn_size: Size  # another only where a masked picture is too large or too small to draw as it is
+    padded_size: Size  # that in whole tokens, which is the size of `init` and `mask`
+    circular: tuple[bool, bool]
+    references: list[Image.Image]
+    init: Image.Image | None = None
+    mask: Image.Image | None = None
+    original: Original | None = None  # at the result's size, if the result keeps its pixels
+    original_mask: Image.Image | None = None
+
+    def unchanged(self) -> Image.Image:
+        assert self.original
+        return self.original.image()
+
+    def preview(self, drawn: Image.Image) -> Image.Image:
+        masked = Image.composite(drawn, self.init, self.mask) if self.init and self.mask else drawn
+        return _reframe(masked, self.drawn_size, self.circular)
+
+    def finish(self, drawn: Image.Image) -> Image.Image:
+        image = _reframe(drawn, self.drawn_size, self.circular)
+        if self.original is None or self.original_mask is None:
+            return image
+        return paste.paste(self.original, image.resize(self.size, LANCZOS), self.original_mask).image()
+
+
+def make_canvas(request: Request, limits: Limits, notify: Notify) -> Canvas:
     references = []
     for source in request.inputs:
         image = read_picture(source)
-        if (size := _within(image.size, reference_pixels)) != image.size:
+        if (size := _within(image.size, limits.reference_pixels)) != image.size:
             notify(f"{label(source)} is scaled from {_text(image.size)} to {_text(size)}, as this model takes no more")
         references.append(image.resize(size, LANCZOS))
-    init = None if request.init is None else read_picture(request.init)
-    mask = None if request.mask is None else read_mask(request.mask)
+    original = None if request.init is None else read_original(request.init)
+    size = _size(
+        request, original.size if original else None, references[0].size if references else None, limits.own_side
+    )
+    drawn, circular = _drawable(size), (request.circular_x, request.circular_y)
+    padded = _whole(drawn, limits.patch)
+    if request.strength != 0 and any(
+        wraps and side % limits.patch for wraps, side in zip(circular, drawn, strict=True)
+    ):
+        notify(f"drawing at {_text(padded)} and resampling, so that it tiles; multiples of {limits.patch} avoid that")
+    references = [_reframe(image, _whole(image.size, limits.patch), (False, False)) for image in references]
+    if original is None or request.init is None:
+        return Canvas(size, drawn, padded, circular, references)
 
-    shape = references[0].size if references else None
-    if init is not None:
-        shape = _within(init.size, INIT_PIXELS) if mask is None else init.size
-    size = _output_size(request, shape, own_side)
-    if init is not None and request.init is not None:
-        if mask is not None and mask.size != init.size:
-            if _crops(mask.size, init.size):
-                raise IrisError(
-                    f"the mask is {_text(mask.size)} and the picture {_text(init.size)}; give them one shape"
-                )
-            notify(f"the mask is scaled from {_text(mask.size)} to the picture's size")
-        if init.size != size:
-            how = "scaled and cropped about its centre" if _crops(init.size, size) else "scaled"
-            notify(f"{label(request.init)} is {how} from {_text(init.size)} to {_text(size)}; -W and -H set the size")
-        init = ImageOps.fit(init, size, LANCZOS)
-        if mask is None and (request.circular_x or request.circular_y):
-            init = _join_edges(init, request.circular_x, request.circular_y)
-        mask = mask and ImageOps.fit(mask, size, Image.Resampling.BILINEAR)
+    mask = _mask(request, original, size, notify)
+    if original.size != size:
+        how = "scaled and cropped about its centre" if _crops(original.size, size) else "scaled"
+        notify(f"{label(request.init)} is {how} from {_text(original.size)} to {_text(size)}; -W and -H set the size")
+    if request.strength == 0:
+        return Canvas(size, drawn, padded, circular, [], original=original.fitted(size))
+    if drawn == size:
+        init = seams.fit(original.srgb(), size, circular, join=mask is None)
+    else:
+        notify(f"the repainted part is drawn at {_text(drawn)}, and scaled to the picture's {_text(size)}")
+        init = original.srgb().resize(drawn, LANCZOS)
+    init = _reframe(init, padded, circular)
+    if mask is None:
+        return Canvas(size, drawn, padded, circular, references, init)
 
-    circular, canvas = (request.circular_x, request.circular_y), _whole(size, patch)
-    if any(wraps and side % patch for wraps, side in zip(circular, size, strict=True)):
-        notify(f"drawing at {_text(canvas)} and resampling, so that it tiles; multiples of {patch} need no resampling")
-    references = [_reframe(image, _whole(image.size, patch), (False, False)) for image in references]
-    return Frame(size, canvas, circular, references, init, mask)
+    original = original.fitted(size)
+    if paste.stays_grey(original):
+        notify(f"{label(request.init)} is grey with a profile or 16 bits, so the repainted part is grey too")
+    if paste.fills_hole(original, mask):
+        notify("the mask lies mostly on transparent pixels, so the repainted part is made opaque")
+    elif paste.hidden_share(original, mask) > 0.01:
+        notify("the picture's transparent pixels stay transparent, even under the mask")
+    return Canvas(
+        size,
+        drawn,
+        padded,
+        circular,
+        references,
+        init,
+        _reframe(_pooled(mask, drawn), padded, circular),
+        original,
+        mask,
+    )
 
 
-def _output_size(request: Request, shape: Size | None, own_side: int) -> Size:
-    if shape is None:
-        return request.width or own_side, request.height or own_side
-    scale = min(max(1, MIN_SIDE / min(shape)), MAX_SIDE / max(shape))
-    if request.width:
-        scale = request.width / shape[0]
-    elif request.height:
-        scale = request.height / shape[1]
-    width, height = (min(MAX_SIDE, max(MIN_SIDE, round(side * scale))) for side in shape)
-    return request.width or width, request.height or height
+def output_size(request: Request, limits: Limits) -> Size:
+    """That of `make_canvas`, for less work."""
+    init = None if request.init is None else read_original(request.init).size
+    first = (
+        _within(read_original(request.inputs[0]).size, limits.reference_pixels) if request.inputs and not init else None
+    )
+    return _size(request, init, first, limits.own_side)
+
+
+def check_mask(request: Request) -> Size:
+    """Refuse a mask that can't be used, whatever the model. It returns the result's size."""
+    assert request.init is not None
+    original = read_original(request.init)
+    _mask(request, original, size := _size(request, original.size, None, 0), lambda _: None)
+    return size
+
+
+def _mask(request: Request, original: Original, size: Size, notify: Notify) -> Image.Image | None:
+    if request.mask is None:
+        return None
+    mask = read_mask(request.mask, original, notify)
+    if mask.size != original.size:
+        if _crops(mask.size, original.size):
+            raise IrisError(
+                f"the mask is {_text(mask.size)} and the picture {_text(original.size)}; give them one shape"
+            )
+        notify(f"the mask is scaled from {_text(mask.size)} to the picture's size")
+    if (mask := ImageOps.fit(mask, size, Image.Resampling.BILINEAR)).getbbox() is None:
+        raise IrisError(f"at {_text(size)} the mask would repaint nothing; leave out -W and -H, or paint more of it")
+    return mask
+
+
+def _size(request: Request, init: Size | None, reference: Size | None, own_side: int) -> Size:
+    width, height = request.width, request.height
+    if init and request.keeps_picture and width in (None, init[0]) and height in (None, init[1]):
+        return init
+    shape = reference if init is None else init if request.keeps_picture else _within(init, INIT_PIXELS)
+    if shape is None or (width and height):
+        size = width or own_side, height or own_side
+    else:
+        scale = (
+            width / shape[0]
+            if width
+            else height / shape[1]
+            if height
+            else min(max(1, MIN_SIDE / min(shape)), MAX_SIDE / max(shape))
+        )
+        size = round(shape[0] * scale), round(shape[1] * scale)
+    if not all(map(SIDE.accepts, size)):
+        raise UsageError(
+            f"in the picture's shape the image would be {_text(size)}; pass -W and -H, each {MIN_SIDE} to {MAX_SIDE}"
+        )
+    return size
+
+
+def _drawable(size: Size) -> Size:
+    if max(size) > MAX_SIDE:
+        size = _within(size, INIT_PIXELS)
+    scale = max(1, MIN_SIDE / min(size))
+    return min(MAX_SIDE, round(size[0] * scale)), min(MAX_SIDE, round(size[1] * scale))
+
+
+def _pooled(mask: Image.Image, size: Size) -> Image.Image:
+    """Each pixel takes the highest of those that it covers, so that no thin stroke is lost."""
+    levels = np.asarray(mask)
+    for axis, (old, new) in enumerate(zip(mask.size, size, strict=True)):
+        if old != new:
+            levels = np.maximum.reduceat(levels, np.arange(new) * old // new, axis=1 - axis)
+    return Image.fromarray(levels)
 
 
 def _reframe(image: Image.Image, size: Size, circular: tuple[bool, bool]) -> Image.Image:
@@ -110,24 +199,6 @@ def _reframe(image: Image.Image, size: Size, circular: tuple[bool, bool]) -> Ima
             indices = np.pad(np.arange(old), ((new - old) // 2, (new - old + 1) // 2), "reflect")
         pixels = pixels.take(indices, axis=1 - axis)
     return Image.fromarray(pixels).resize(size, LANCZOS, (box[0], box[1], box[2], box[3]))
-
-
-def _join_edges(image: Image.Image, across: bool, down: bool) -> Image.Image:
-    """Take away the smoothest field that has the picture's jumps between opposite edges (Moisan's periodic plus smooth
-    decomposition). Noise hides fine detail but not a broad step in brightness, which a model would keep as an edge."""
-    height, width = image.height, image.width
-    waves = np.cos(math.tau * np.fft.fftfreq(height))[:, None] + np.cos(math.tau * np.fft.rfftfreq(width))
-    laplacian, bands = 2 * waves - 4, []
-    laplacian[0, 0] = np.inf
-    for band in image.split():
-        pixels, jumps = np.asarray(band, np.float32), np.zeros((height, width), np.float32)
-        for wraps, source, target in ((down, pixels, jumps), (across, pixels.T, jumps.T)):
-            if wraps:
-                target[0] += source[-1] - source[0]
-                target[-1] += source[0] - source[-1]
-        smooth = np.fft.irfft2(np.fft.rfft2(jumps) / laplacian, (height, width))
-        bands.append(Image.fromarray((pixels - smooth).round().clip(0, 255).astype(np.uint8)))
-    return Image.merge("RGB", bands)
 
 
 def _within(size: Size, pixels: int) -> Size:

@@ -9,57 +9,122 @@ import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from iris_cli.errors import IrisError, UsageError
-from iris_cli.images import metadata
-from iris_cli.jobs.destination import FORMATS, format_of
+from iris_cli.errors import IrisError, UsageError, first_line
+from iris_cli.images import checksum, metadata
 from iris_cli.request import Request
 
 if TYPE_CHECKING:
     from PIL import Image
 
+    from iris_cli.images.pictures import Original
+
+FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".ppm": "PPM"}
+LARGEST_SIDES = {"JPEG": 65500, "WEBP": 16383}
 JPEG_PROMPT_BYTES = 50_000  # of the 64 KiB that a JPEG's EXIF block holds, leaving room for the other settings
 
 
-def check_fits(request: Request, path: Path) -> None:
-    if format_of(path) == "JPEG":
+def format_of(path: Path) -> str:
+    if path.suffix.lower() not in FORMATS:
+        raise UsageError(f"Iris can't write {path.name}; end the name in .png, .jpg, .webp or .ppm, or a folder's in /")
+    return FORMATS[path.suffix.lower()]
+
+
+def has_record(path: Path, level: str | None) -> bool:
+    """Whether a file of that name, written at that level of `--metadata`, carries its settings."""
+    return level in (None, "all") and format_of(path) != "PPM"
+
+
+def check_fits(request: Request, path: Path, size: tuple[int, int] = (0, 0)) -> None:
+    if max(size) > LARGEST_SIDES.get(format_of(path), max(size)):
+        raise UsageError(f"the picture is too large for {format_of(path)}; write a .png")
+    if format_of(path) == "JPEG" and has_record(path, request.metadata):
         text = request.prompt + request.negative_prompt
         if len(json.dumps(text)) + len(text.encode("utf-16")) > JPEG_PROMPT_BYTES:
             raise UsageError("the prompt is too long for a JPEG's metadata; shorten it, or write a .png or .webp")
 
 
-def encode(image: "Image.Image", record: metadata.Record, path: Path) -> bytes:
-    from PIL import ExifTags, Image, PngImagePlugin
+def loss(record: metadata.Record, path: Path) -> str | None:
+    """What the format can't keep of a picture whose pixels were to stay."""
+    lacks = {"JPEG": "is lossy and has no transparency", "PPM": "has no transparency and no colour profile"}
+    if metadata.is_composite(record) and (kind := format_of(path)) in lacks:
+        return f"{kind} {lacks[kind]}, so the kept pixels may change; a .png keeps them exactly"
+    return None
 
-    kind = format_of(path)
-    options: dict[str, Any] = {}
+
+def encode(image: "Image.Image", record: metadata.Record, path: Path, level: str | None = None) -> bytes:
+    """`level` is that of `--metadata`. None of an input picture's own EXIF or text is ever written."""
+    from iris_cli.images import png
+    from iris_cli.images.pictures import ORIGINAL
+
+    kind, buffer, options = format_of(path), io.BytesIO(), dict[str, Any]()
+    original: Original | None = image.info.get(ORIGINAL)
+    if original:
+        image, options = _kept(original, kind)
     if kind == "PNG":
-        texts = PngImagePlugin.PngInfo()
-        texts.add_text("parameters", metadata.parameters(record))
-        texts.add_text("iris", json.dumps(record))
-        texts.add_text("iris:seed", str(record["settings"]["seed"]))
-        options = {"pnginfo": texts, "compress_type": zlib.Z_RLE}  # as small on photographs, in half the time
+        options |= {
+            "pnginfo": _png_texts(record, level),
+            "compress_type": zlib.Z_RLE,
+        }  # as small on photographs, in half the time
     elif kind != "PPM":
-        exif = Image.Exif()
-        exif[ExifTags.Base.Software] = f"Iris {record['iris']}"
-        exif[ExifTags.Base.ImageDescription] = json.dumps(record)
-        comment = b"UNICODE\0" + metadata.parameters(record).encode("utf-16-be")
-        exif[ExifTags.IFD.Exif] = {ExifTags.Base.UserComment: comment}
-        options = {"exif": exif.tobytes(), "quality": 95, "subsampling": 0}
-    buffer = io.BytesIO()
+        options = {"quality": 95, "subsampling": 0} | options | _exif_and_xmp(record, level, options.get("dpi"))
     try:
         image.save(buffer, kind, **options)
     except ValueError as error:
-        raise IrisError(f"the settings are too long for {path.name}'s metadata; write a .png") from error
-    return buffer.getvalue()
+        raise IrisError(f"{path.name} can't hold this image ({first_line(error)}); write a .png") from error
+    data = buffer.getvalue()
+    if kind == "PNG" and original and (original.png_chunks or original.deep is not None):
+        data = png.rewritten(data, original.png_chunks, original.deep)
+    return checksum.seal(data) if has_record(path, level) else data
 
 
-def decode(data: bytes) -> "Image.Image":
+def _kept(original: "Original", kind: str) -> tuple["Image.Image", dict[str, Any]]:
+    """The picture as exactly as the format can hold it, and Pillow's options for that."""
     from PIL import Image
 
-    return Image.open(io.BytesIO(data), formats=list(FORMATS.values())).convert("RGB")
+    modes = {"PNG": ("L", "RGB"), "WEBP": ("RGB",), "JPEG": ("L", "RGB", "CMYK"), "PPM": ()}[kind]
+    if original.colours.mode not in modes:
+        original = original.in_srgb()
+    image = original.image()
+    if original.alpha and kind in ("JPEG", "PPM"):
+        image = Image.composite(
+            original.colours, Image.new("RGB", image.size, "white").convert(original.colours.mode), original.alpha
+        )
+    profile = original.embedded_profile if kind == "PNG" and original.png_chunks else original.profile
+    options = {"icc_profile": profile, "lossless": True, "exact": True} | (
+        {"dpi": original.dpi} if original.dpi else {}
+    )
+    return image, options | ({"quality": 25} if kind == "WEBP" else {})  # for lossless WebP that is the effort
 
 
-def read_record(path: Path) -> metadata.Record:
+def _png_texts(record: metadata.Record, level: str | None) -> object:
+    from PIL import PngImagePlugin
+
+    texts = PngImagePlugin.PngInfo()
+    if level in (None, "all"):
+        texts.add_text(checksum.KEY, checksum.BLANK)
+        texts.add_text("parameters", metadata.parameters(record))
+        texts.add_text("iris", json.dumps(record))
+        texts.add_text("iris:seed", str(record["settings"]["seed"]))
+    if level != "none":
+        texts.add_itxt("XML:com.adobe.xmp", metadata.xmp(record))
+    return texts
+
+
+def _exif_and_xmp(record: metadata.Record, level: str | None, dpi: tuple[float, float] | None) -> dict[str, bytes]:
+    from PIL import ExifTags, Image
+
+    exif, tag, whole = Image.Exif(), ExifTags.Base, level in (None, "all")
+    if whole:
+        exif[tag.Software], exif[tag.ImageDescription] = f"Iris {record['iris']}", json.dumps(record)
+        exif[ExifTags.IFD.Exif] = {tag.UserComment: b"UNICODE\0" + metadata.parameters(record).encode("utf-16-be")}
+    if dpi:
+        exif[tag.XResolution], exif[tag.YResolution], exif[tag.ResolutionUnit] = *dpi, 2  # to the inch
+    xmp = b"" if level == "none" else metadata.xmp(record, checksum.XMP_ATTRIBUTE * whole)
+    return {"exif": exif.tobytes() if exif else b"", "xmp": xmp}
+
+
+def stored_record(path: Path) -> str:
+    """The record's text, unchecked."""
     from PIL import ExifTags
 
     from iris_cli.images.pictures import opened
@@ -68,4 +133,8 @@ def read_record(path: Path) -> metadata.Record:
         text = image.info.get("iris") if image.format == "PNG" else image.getexif().get(ExifTags.Base.ImageDescription)
     if not isinstance(text, str) or not text.startswith("{"):
         raise IrisError(f"{path} holds no Iris settings; use a PNG, JPEG or WebP as Iris saved it")
-    return metadata.parse(text, str(path))
+    return text
+
+
+def read_record(path: Path) -> metadata.Record:
+    return metadata.parse(stored_record(path), path)

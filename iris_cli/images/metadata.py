@@ -3,23 +3,21 @@
 docs/replay.md specifies the format. A record that was read is untrusted.
 """
 
-import hashlib
 import json
-import os
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from iris_cli import __version__, files
-from iris_cli.cache import cache_folder
 from iris_cli.errors import IrisError, UsageError, first_line
-from iris_cli.model_settings import ModelSettings
-from iris_cli.models.loading.layout import PARTS, Sources
-from iris_cli.request import Picture, Request, map_files
+from iris_cli.images import format1, inputs, locations
+from iris_cli.model_settings import PARTS, ModelSettings
+from iris_cli.request import SETTINGS, Request, Verbatim, map_files
+from iris_cli.version import __version__
 
-FORMAT = 1
+FORMAT = 2
+SOURCE_TYPES = "http://cv.iptc.org/newscodes/digitalsourcetype"
+SAMPLER_TITLES = {"euler-a": "Euler a", "dpmpp-2m": "DPM++ 2M", "res-multistep": "Res Multistep", "er-sde": "ER SDE"}
 Record = dict[str, Any]
 
 
@@ -27,71 +25,94 @@ class Origin(NamedTuple):
     """What made an image, besides its request."""
 
     model: str
+    local: bool  # the model is a folder of that name, not one on the hub
     fingerprint: str
+    parts: dict[str, str]  # the fingerprint of each part, and of the LoRAs together
     backend: str
     device: str
     dtype: str
     quantize: str | None
     files: Sequence[Record] = ()  # the replaced parts and the LoRAs
+    format1: Record | None = None  # for migrating old records; no record holds it
 
 
 def describe(request: Request, origin: Origin) -> Record:
-    settings = map_files(request.values(), describe_file)
-    made = {name: value for name, value in origin._asdict().items() if name != "files"}
-    made |= {"files": list(origin.files)} if origin.files else {}
+    made = {name: getattr(origin, name) for name in Origin._fields[:-2]} | (
+        {"files": list(origin.files)} if origin.files else {}
+    )
+    settings = map_files(_recorded(request), lambda file, _: inputs.entry(file))
     return {"format": FORMAT, "iris": __version__, **made, "settings": settings}
 
 
-def note_files(sources: Sources, digests: Mapping[tuple[str, Path], bytes]) -> list[Record]:
-    """The entries of a record's `files`. This machine remembers where each is."""
-    named: list[tuple[str, Path, Record]] = [(part, path, {}) for part, path in sources.replaced.items()]
-    named += [("lora", path, {"scale": scale}) for path, scale in sources.loras]
-    entries = []
-    for part, path, more in named:
-        fingerprint = digests[part, path].hex()[:16]
-        remember_model(fingerprint, path)
-        entries.append({"part": part, "name": path.name, "fingerprint": fingerprint, **more})
-    return entries
+def _recorded(request: Request) -> Record:
+    values = ((name, value) for name, value in request.values().items() if SETTINGS[name].recorded)
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in values}
 
 
-def describe_file(source: Picture, flag: str) -> dict[str, str]:
-    if not isinstance(source, str | os.PathLike):
-        return {"name": "", "sha256": hashlib.sha256(source.tobytes()).hexdigest()}
-    path = Path(source)
-    private = path.is_absolute() or ".." in path.parts
-    return {"name": path.name if private else path.as_posix(), "sha256": digest(path)}
+def file_entry(part: str, path: Path, fingerprint: str, **more: float) -> Record:
+    """An entry of a record's `files`. This machine remembers where the file is."""
+    locations.remember("models", fingerprint, path)
+    return {"part": part, "name": path.name, "fingerprint": fingerprint, **more}
 
 
-def digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def parse(text: str, source: str) -> Record:
-    """A record whose every field has its right type and range."""
+def parse(text: str, image: Path) -> Record:
+    """A record in today's format, with every field checked. A setting that it lacks is at its default."""
     try:
         record: Record = json.loads(text)
         if record["format"] > FORMAT:
-            raise IrisError(f"{source} was made by a newer Iris (metadata format {record['format']}); update Iris")
-        origin, settings = Origin(*(record[name] for name in Origin._fields[:-1])), record["settings"]
-        used = record.get("files", [])
-        texts = [record["iris"], *origin[:-2], *(entry["name"] for entry in used)]
-        map_files(settings, lambda entry, _: texts.extend([entry["name"], entry["sha256"]]))
-        if not all(isinstance(text, str) and "\0" not in text and len(text) < 1000 for text in texts):
-            raise ValueError("a name is not text")
-        ModelSettings(backend=origin.backend, dtype=origin.dtype, quantize=origin.quantize)
-        if not all(re.fullmatch("[0-9a-f]{16}", entry["fingerprint"]) for entry in (record, *used)):
-            raise ValueError("a malformed fingerprint")
-        for entry in used:
-            if entry["part"] not in PARTS and (entry["part"] != "lora" or type(entry["scale"]) not in (int, float)):
+            raise IrisError(f"{image} was made by a newer Iris (metadata format {record['format']}); update Iris")
+        if unknown := record["settings"].keys() - _recorded(Request()).keys():
+            raise IrisError(
+                f"{image} has the setting {min(unknown)[:40]!r}, so it is damaged or from a newer Iris; update Iris"
+            )
+        files = record.get("files", [])
+        _check_all("[0-9a-f]{16}", *(each["fingerprint"] for each in (record, *files)))
+        _check_all(
+            "[^\0]{0,999}", *(record[name] for name in ("iris", "model", "device")), *(each["name"] for each in files)
+        )
+        if record["format"] == 1:
+            record = format1.migrate(record, image)
+        else:
+            record.pop("migrated", None)
+            record["settings"] = map_files(
+                record["settings"], lambda each, _: {"sha256": each["sha256"], "size": int(each["size"])}
+            )
+        map_files(record["settings"], lambda each, _: _check_all("[0-9a-f]{64}", each["sha256"]))
+        _check_all("[0-9a-f]{16}", *record["parts"].values())
+        ModelSettings(backend=record["backend"] or "", dtype=record["dtype"] or "", quantize=record["quantize"])
+        for each in files:
+            if each["part"] not in PARTS and (each["part"] != "lora" or type(each["scale"]) not in (int, float)):
                 raise ValueError("an unknown kind of file")
+        settings: Record = {
+            name: Verbatim(value) if isinstance(value, str) else value for name, value in record["settings"].items()
+        }
         request = Request(**settings)
-        record["settings"] = map_files(request.values(), lambda entry, _: entry)  # defaults, for any that it lacks
         if None in (request.width, request.height, request.steps, request.seed, request.guidance):
             raise ValueError("a setting is empty")
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, UsageError) as error:
-        raise IrisError(f"the settings in {source} are damaged ({first_line(error)}); use the original file") from error
-    return record
+        return record | {"local": bool(record["local"]), "settings": _recorded(request)}
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError, UsageError) as error:
+        raise IrisError(f"the settings in {image} are damaged ({first_line(error)}); use the original file") from error
+
+
+def _check_all(pattern: str, *texts: str) -> None:
+    if not all(re.fullmatch(pattern, text) for text in texts):
+        raise ValueError("a malformed name or fingerprint")
+
+
+def is_composite(record: Record) -> bool:
+    """Whether some of the image's pixels are an input picture's own."""
+    return record["settings"]["mask"] is not None or record["settings"]["strength"] == 0
+
+
+def xmp(record: Record, more: str = "") -> bytes:
+    """The mark that says an image is generated: IPTC's DigitalSourceType. `more` adds attributes."""
+    kind = "compositeWithTrainedAlgorithmicMedia" if is_composite(record) else "trainedAlgorithmicMedia"
+    return (
+        '<?xpacket begin="\ufeff" id="W5M0MpCehiHzreSzNTczkc9d"?><x:xmpmeta xmlns:x="adobe:ns:meta/">'
+        '<rdf:RDF xmlns:rdf="http://www.w3.org/1999/02/22-rdf-syntax-ns#">'
+        '<rdf:Description rdf:about="" xmlns:Iptc4xmpExt="http://iptc.org/std/Iptc4xmpExt/2008-02-29/" '
+        f'Iptc4xmpExt:DigitalSourceType="{SOURCE_TYPES}/{kind}"{more}/></rdf:RDF></x:xmpmeta><?xpacket end="w"?>'
+    ).encode()
 
 
 def parameters(record: Record) -> str:
@@ -101,12 +122,14 @@ def parameters(record: Record) -> str:
     model = next((each["name"] for each in record.get("files", ()) if each["part"] == "transformer"), record["model"])
     details = {
         "Steps": settings["steps"],
-        "Sampler": "Euler",
+        "Sampler": SAMPLER_TITLES.get(settings["sampler"], settings["sampler"].capitalize()),
         "Schedule type": settings["schedule"] and settings["schedule"].capitalize(),
         "CFG scale": f"{settings['guidance']:g}",
         "Seed": settings["seed"],
         "Size": f"{settings['width']}x{settings['height']}",
         "Model": re.sub(r"[^\w./ -]", "_", model),
+        "Variation seed": settings["variation_seed"],
+        "Variation seed strength": settings["variation"],
         "Denoising strength": settings["strength"],
         "Tiling": (settings["circular_x"] and settings["circular_y"]) or None,
         "Version": f"Iris {record['iris']}",
@@ -114,21 +137,3 @@ def parameters(record: Record) -> str:
     last = ", ".join(f"{key}: {value}" for key, value in details.items() if value is not None)
     guard = " " * prompt.startswith(("Steps: ", "Negative prompt:"))
     return "\n".join([guard + prompt, *[f"Negative prompt: {negative}"] * bool(settings["negative_prompt"]), last])
-
-
-def remember_model(fingerprint: str, path: Path) -> None:
-    """Images hold no absolute path, so this machine notes where each model or file is. Without a note, --from asks."""
-    note = cache_folder() / "models" / fingerprint
-    with suppress(OSError, IrisError):
-        path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name  # a link's own name counts
-        if recall_model(fingerprint) != path:
-            note.parent.mkdir(parents=True, exist_ok=True)
-            files.write_over(note, os.fsencode(path))
-
-
-def recall_model(fingerprint: str) -> Path | None:
-    try:
-        path = Path(os.fsdecode((cache_folder() / "models" / fingerprint).read_bytes()))
-    except OSError:
-        return None
-    return path if path.exists() else None

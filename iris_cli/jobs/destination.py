@@ -1,19 +1,14 @@
 """What `-o` means: where each image of a run goes."""
 
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 
 from iris_cli import files
 from iris_cli.errors import IrisError, UsageError, first_line
+from iris_cli.images.formats import format_of
 from iris_cli.text import UNSAFE, slug
-
-FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".ppm": "PPM"}
-
-
-def format_of(path: Path) -> str:
-    if path.suffix.lower() not in FORMATS:
-        raise UsageError(f"Iris can't write {path.name}; end the name in .png, .jpg, .webp or .ppm, or a folder's in /")
-    return FORMATS[path.suffix.lower()]
 
 
 class Destination:
@@ -40,6 +35,14 @@ class Destination:
         if self.file:
             return self.file.with_stem(f"{self.file.stem}-{number:05d}")
         return self.folder / f"{number:05d}-{slug(prompt)}.png"
+
+    def numbered_files(self) -> Iterator[tuple[Path, int]]:
+        """The files that `numbered` may have named, each with its number."""
+        start, end = (f"{self.file.stem}-", self.file.suffix) if self.file else ("", ".png")
+        pattern = re.compile(rf"{re.escape(start)}(\d{{5,}})(-.*)?{re.escape(end)}", re.ASCII)
+        return (
+            (path, int(match[1])) for path in sorted(self.folder.iterdir()) if (match := pattern.fullmatch(path.name))
+        )
 
     def inside(self, name: str) -> Path:
         """A batch row's own output name, which must stay inside the folder."""

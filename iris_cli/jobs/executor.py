@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeVar
 
+from iris_cli.events import Callback
 from iris_cli.images import formats, metadata
 from iris_cli.request import Request
 from iris_cli.settings import Setting, Whole
@@ -25,9 +26,10 @@ ANTICIPATED = 32  # jobs that a pipeline is told of before their turn
 class Job:
     request: Request
     path: Path
-    replaces: bool = False  # only a file that -o named outright
+    # The file there that it may replace: none, an empty one or Iris's own, or any. Otherwise it takes a new name.
+    replaces: Literal["none", "own", "any"] = "none"
+    named: bool = False  # the user chose this very name
     line: int | None = None
-    offset: int | None = None  # from the run's seed, unless the row has its own
 
 
 def looking_ahead(items: Iterable[T], count: int) -> Iterator[tuple[T, list[T]]]:
@@ -46,7 +48,7 @@ class Drawn(NamedTuple):
     file: Callable[[], bytes]  # slow, so another thread calls it while the next image is drawn
 
 
-Turns = Iterator[tuple[Job, Callable[[], Drawn]]]
+Turns = Iterator[tuple[Job, Callable[[Callback], Drawn]]]
 
 
 class Executor(Protocol):
@@ -61,7 +63,7 @@ class Executor(Protocol):
         """The record that its image would carry."""
 
     def draw(self, jobs: Iterable[Job], previews: bool) -> Turns:
-        """Each job in order, with the call that waits for its image."""
+        """Each job in order, with the call that waits for its image and reports its events."""
 
 
 class LocalExecutor:
@@ -77,8 +79,8 @@ class LocalExecutor:
     def draw(self, jobs: Iterable[Job], previews: bool) -> Turns:
         return ((job, partial(self._draw, job, coming, previews)) for job, coming in looking_ahead(jobs, ANTICIPATED))
 
-    def _draw(self, job: Job, coming: list[Job], previews: bool) -> Drawn:
+    def _draw(self, job: Job, coming: list[Job], previews: bool, on_event: Callback) -> Drawn:
         self.pipeline.anticipate(each.request for each in coming)
-        result = self.pipeline.generate(job.request, previews=previews)
-        file = partial(formats.encode, result.image, result.metadata, job.path)
+        result = self.pipeline.generate(job.request, on_event, previews=previews)
+        file = partial(formats.encode, result.image, result.metadata, job.path, job.request.metadata)
         return Drawn(result.metadata, result.seconds, result.step_seconds, file)

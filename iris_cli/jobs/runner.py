@@ -5,12 +5,16 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from iris_cli import files
-from iris_cli.errors import IrisError
+from iris_cli.errors import FatalError, IrisError
+from iris_cli.events import Event, Notice
+from iris_cli.images import formats, saving
 from iris_cli.jobs.destination import make_folder
 from iris_cli.jobs.executor import Drawn, Executor, Job
 
@@ -23,10 +27,13 @@ class Saved(NamedTuple):
     drawn: Drawn
     seconds: dict[str, float]  # the phases', with the time before and after them
     total_seconds: float
+    notices: list[str]  # those that bear on the picture
 
 
 class Reporter(Protocol):
-    """Whoever shows a run to its user. `saved` and `error` may be called from another thread."""
+    """Whoever shows a run to its user. It may be called from another thread."""
+
+    def __call__(self, event: Event) -> None: ...
 
     def images_done(self, done: int, total: int) -> None: ...
 
@@ -60,12 +67,12 @@ class Runner:
                 self.reporter.images_done(self.made + len(self.failed_lines), total)
                 while saves and (len(saves) > UNSAVED or saves[0].done() or self.previews):
                     saves.popleft().result()
-                began = time.perf_counter()
+                began, notices = time.perf_counter(), list[str]()
                 with self._spared(job):
-                    drawn = draw()
+                    drawn = draw(partial(self._tell, job, notices))
                     self.reporter.clear()
                     times, data = Times(since, began, time.perf_counter()), encoders.submit(drawn.file)
-                    saves.append(writer.submit(self._save, job, drawn, data, times))
+                    saves.append(writer.submit(self._save, job, drawn, data, times, notices))
                     since = times.drawn
             for save in saves:
                 save.result()
@@ -73,23 +80,55 @@ class Runner:
 
     @contextmanager
     def _spared(self, job: Job) -> Iterator[None]:
-        """A batch outlives a row's failure, unless the disk is full and every later row would be lost too."""
+        """A batch outlives a row's failure, unless every later row would be lost too, as to a full disk."""
         try:
             yield
         except IrisError as error:
-            if job.line is None or getattr(error.__cause__, "errno", None) == errno.ENOSPC:
+            if (
+                job.line is None
+                or isinstance(error, FatalError)
+                or getattr(error.__cause__, "errno", None) == errno.ENOSPC
+            ):
                 raise
             self.reporter.error(f"line {job.line}: {error}")
             self.failed_lines.append(job.line)
 
-    def _save(self, job: Job, drawn: Drawn, data: Future[bytes], times: Times) -> None:
+    def _tell(self, job: Job, notices: list[str], event: Event) -> None:
+        if isinstance(event, Notice) and event.bears_on_picture:
+            event = event if job.line is None else replace(event, text=f"line {job.line}: {event.text}")
+            notices.append(event.text)
+        self.reporter(event)
+
+    def _save(self, job: Job, drawn: Drawn, encoded: Future[bytes], times: Times, notices: list[str]) -> None:
         with self._spared(job):
-            if job.replaces:
-                files.write_over(path := job.path, data.result())
-            else:
-                make_folder(job.path.parent)
-                path = files.write_new(job.path, data.result())
+            data = encoded.result()
+            saving.note_image(data, drawn.record, job.path, job.request.metadata)
+            path = _write(job, data)
             self.made += 1
+            if job.named and path != job.path:
+                self._tell(
+                    job,
+                    notices,
+                    Notice("output", f"{job.path} exists, so this is {path.name}; --overwrite would replace it"),
+                )
+            if loss := formats.loss(drawn.record, path):
+                self._tell(job, notices, Notice("output", loss))
             now = time.perf_counter()
             seconds = {"start": times.began - times.since, **drawn.seconds, "save": now - times.drawn}
-            self.reporter.saved(Saved(path, data.result(), drawn, seconds, now - times.since))
+            self.reporter.saved(Saved(path, data, drawn, seconds, now - times.since, notices))
+
+
+def _write(job: Job, data: bytes) -> Path:
+    """The file there was checked before the work, but may have changed since. The image is never lost to that."""
+    make_folder(job.path.parent)
+    if job.replaces == "none" or not _may_replace(job):
+        return files.write_new(job.path, data)
+    files.write_over(job.path, data)
+    return job.path
+
+
+def _may_replace(job: Job) -> bool:
+    with suppress(IrisError):
+        saving.check_replaceable(job.path, job.request.files(), job.replaces == "any")
+        return True
+    return False

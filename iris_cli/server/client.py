@@ -11,15 +11,15 @@ from time import sleep
 from typing import Any
 from urllib.parse import urlsplit
 
-from iris_cli.errors import IrisError, UsageError, first_line
+from iris_cli.errors import FatalError, IrisError, UsageError, first_line
 from iris_cli.events import Block, Callback, Notice, Phase, Preview, Step
 from iris_cli.images import metadata
-from iris_cli.jobs.destination import format_of
+from iris_cli.images.formats import format_of
 from iris_cli.jobs.executor import Drawn, Job, Turns
 from iris_cli.jobs.wire import WireRequest, pack
 from iris_cli.model_settings import ModelSettings
-from iris_cli.request import Request
-from iris_cli.server.protocol import MAX_BODY, TOO_LARGE, api_key, comparable
+from iris_cli.request import InputFile, Request
+from iris_cli.server.protocol import MAX_BODY, TOO_LARGE, api_key, comparable, hashes, is_loopback
 from iris_cli.settings import flag
 
 CONNECT_SECONDS = 10
@@ -38,20 +38,25 @@ class Client:
                 raise ValueError
         except ValueError:
             raise UsageError("--server (or $IRIS_SERVER) must be a URL such as http://127.0.0.1:8000") from None
+        if api_key() and "://" not in url and not is_loopback(self.address[0]):
+            raise UsageError(
+                f"IRIS_API_KEY would cross the network in the clear; write https://{url}, or http://{url} to allow that"
+            )
         with self._talking():
             (about,) = self._ask("/iris")
             self.origin = metadata.Origin(**about["origin"])
-            self._match(setup, about["setup"])
+            self._match(setup, about["setup"], about["setup_hashes"])
             for notice in about["notices"]:
                 if not (setup.no_license_info and notice["topic"] == "license"):
                     on_event(Notice(**notice))
 
-    def _match(self, setup: ModelSettings, served: dict[str, Any]) -> None:
+    def _match(self, setup: ModelSettings, served: dict[str, Any], served_hashes: dict[str, str]) -> None:
         """The server opened its model long ago, so a flag for that can only confirm what it runs."""
         setup = replace(setup.with_named_model(), no_license_info=False)
         origin, unset = self.origin._asdict(), comparable(ModelSettings())
-        for name, value in comparable(setup).items():
-            if value not in (unset[name], "auto", served.get(name), origin.get(name)):
+        asked = comparable(setup)
+        for (name, value), own in zip(asked.items(), hashes(asked).values(), strict=True):
+            if value not in (unset[name], "auto", origin.get(name)) and own != served_hashes.get(name):
                 option = "--no-mmap" if name == "mmap" else flag(name)
                 raise UsageError(
                     f"{self.url} runs with {_spelt(option, served.get(name) or origin.get(name))}, "
@@ -69,7 +74,7 @@ class Client:
     def draw(self, jobs: Iterable[Job], previews: bool) -> Turns:
         return ((job, partial(self._draw, job, previews)) for job in jobs)
 
-    def _draw(self, job: Job, previews: bool) -> Drawn:
+    def _draw(self, job: Job, previews: bool, on_event: Callback) -> Drawn:
         def file() -> bytes:
             with self._talking():
                 (last,) = lines
@@ -83,11 +88,13 @@ class Client:
                 if kind == "result":
                     return Drawn(line["metadata"], line["seconds"], line["step_seconds"], file)
                 if kind == "preview":
-                    from iris_cli.images.formats import decode
+                    from iris_cli.images.pictures import read_picture
 
-                    self.on_event(Preview(line["step"], decode(base64.b64decode(line["data"]))))
+                    on_event(
+                        Preview(line["step"], read_picture(InputFile("a preview", base64.b64decode(line["data"]))))
+                    )
                 elif kind in EVENTS:
-                    self.on_event(EVENTS[kind](**line))
+                    on_event(EVENTS[kind](**line))
             raise EOFError("the reply ended early")
 
     def _ask(self, route: str, body: dict[str, Any] | None = None) -> Iterator[dict[str, Any]]:
@@ -125,7 +132,7 @@ class Client:
             raise LookupError(message)
         if status in (401, 403):
             raise _Refused(f"{self.url} says: {message}")
-        raise UsageError(message) if status == 400 else IrisError(message)
+        raise {400: UsageError, 503: FatalError}.get(status, IrisError)(message)
 
     @contextmanager
     def _talking(self) -> Iterator[None]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import tempfile
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -14,7 +13,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from iris_cli.errors import UsageError
 from iris_cli.events import Block, Callback, Event, Notice, Preview
 from iris_cli.images import formats
-from iris_cli.jobs.wire import Received
+from iris_cli.images.metadata import Record, describe
+from iris_cli.images.pictures import check_files
+from iris_cli.jobs.wire import unpack
 from iris_cli.request import MIN_SIDE, Request
 from iris_cli.result import Result
 
@@ -27,29 +28,33 @@ BACKLOG = 64  # unsent events, past which previews are dropped rather than kept 
 
 
 class JobQueue:
-    def __init__(self, pipeline: "Pipeline") -> None:
-        self.pipeline = pipeline
+    def __init__(self, pipeline: "Pipeline", defaults: Mapping[str, Any]) -> None:
+        """`defaults` are settings for the requests that leave them open."""
+        self.pipeline, self.defaults = pipeline, defaults
         self.thread, self.helpers = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
         self.jobs: set[Future[Result]] = set()
 
     def warm(self, on_event: Callback) -> None:
         """The smallest image loads the weights, and shows now if the model doesn't work."""
-        request = Request("warm", width=MIN_SIDE, height=MIN_SIDE, steps=1)
+        request = Request("warm", width=MIN_SIDE, height=MIN_SIDE, steps=1, **self.defaults)
         self.thread.submit(self.pipeline.generate, request, on_event).result()
 
-    def accept(self, wire_request: Mapping[str, Any], exits: ExitStack, file: Path) -> Received:
-        """Refuse all that can be refused before the queue."""
-        folder = exits.enter_context(tempfile.TemporaryDirectory(prefix="iris-", ignore_cleanup_errors=True))
-        received = Received(wire_request, folder)
-        received.check(self.pipeline)
-        formats.check_fits(received.request, file)
-        return received
+    def accept(self, fields: Mapping[str, Any], file: Path) -> Request:
+        """Refuse all that can be refused quickly, before the queue."""
+        request = unpack(fields, self.defaults)
+        self.pipeline.check(request)
+        check_files(request)
+        formats.check_fits(request, file)
+        return request
+
+    def describe(self, request: Request) -> Record:
+        return describe(self.pipeline.resolve(request), self.pipeline.origin)
 
     async def aside(self, work: Callable[..., T], *arguments: Any) -> T:
         """Work on pictures, which holds up neither the pipeline nor other requests."""
         return await asyncio.wrap_future(self.helpers.submit(work, *arguments))
 
-    async def draw(self, received: Received, exits: ExitStack, previews: bool = False) -> AsyncIterator[Event | Result]:
+    async def draw(self, request: Request, exits: ExitStack, previews: bool = False) -> AsyncIterator[Event | Result]:
         """The job's events and then its result. Closing `exits` cancels it, whether it waits or runs."""
         loop, left, sent = asyncio.get_running_loop(), threading.Event(), -math.inf
         events: asyncio.Queue[Event | None] = asyncio.Queue()
@@ -69,7 +74,7 @@ class JobQueue:
             if not left.is_set():
                 loop.call_soon_threadsafe(events.put_nowait, None)
 
-        ahead, job = len(self.jobs), self.thread.submit(received.generate, self.pipeline, emit, previews)
+        ahead, job = len(self.jobs), self.thread.submit(self.pipeline.generate, request, emit, previews=previews)
         self.jobs.add(job)
         job.add_done_callback(finish)
         exits.callback(job.cancel)

@@ -7,7 +7,6 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from ipaddress import ip_address
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -16,19 +15,12 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from iris_cli.errors import IrisError, UsageError
-from iris_cli.server.protocol import MAX_BODY, TOO_LARGE
+from iris_cli.errors import FatalError, IrisError, UsageError
+from iris_cli.server.protocol import MAX_BODY, TOO_LARGE, is_loopback
 
 PLACES = 16  # requests held at once, the running one included
 STALL_SECONDS = 60  # after which a client that neither sends nor reads loses its place
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def reply(body: object, status: int = 200) -> Response:
@@ -40,11 +32,11 @@ def explain(error: Exception) -> tuple[dict[str, Any], int]:
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     elif isinstance(error, IrisError):
-        status, message = 400 if isinstance(error, UsageError) else 422, str(error)
+        status, message = {UsageError: 400, FatalError: 503}.get(type(error), 422), str(error)
     else:
         traceback.print_exception(error)
         status, message = 500, f"the server failed ({type(error).__name__}); see its log"
-    kind = "server_error" if status == 500 else "invalid_request_error"
+    kind = "server_error" if status >= 500 else "invalid_request_error"
     return {"error": {"message": message, "type": kind, "param": None, "code": None}}, status
 
 

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from PIL import Image, ImageOps
+from PIL import ImageOps
 from starlette.exceptions import HTTPException
 
-from iris_cli.errors import IrisError, UsageError
+from iris_cli.errors import UsageError
 from iris_cli.hub.catalog import short_name
-from iris_cli.images.pictures import opened
-from iris_cli.jobs.wire import WireRequest, wrap
-from iris_cli.request import FILES, WRITTEN, override
+from iris_cli.images.pictures import read_original
+from iris_cli.jobs.wire import WireRequest
+from iris_cli.request import FILES, WRITTEN, InputFile
 from iris_cli.server.job_queue import file_name
 from iris_cli.settings import Setting, Whole
 
@@ -35,11 +35,6 @@ class Order(NamedTuple):
     wire_request: WireRequest
     n: int
     file: Path
-
-
-class Upload(NamedTuple):
-    name: str
-    data: bytes
 
 
 def check_model(name: object, served: str) -> None:
@@ -68,27 +63,20 @@ def read(body: Mapping[str, Any], served: str) -> Order:
             remedy = f"use {' or '.join(HARMLESS[name])}" if name in HARMLESS else "leave it out"
             raise UsageError(f"Iris has nothing like {shown}; {remedy}")
     n = wire_request.pop("n", 1)
-    return Order(override({}, wire_request), n, file)
+    return Order(wire_request, n, file)
 
 
-def pictures(images: list[Upload], mask: Upload | None, starts: bool, folder: str) -> WireRequest:
+def pictures(images: list[InputFile], mask: InputFile | None, starts: bool) -> WireRequest:
     """The images are references, except that with a mask or a strength the first is the picture to start from."""
-    files = [wrap(*image) for image in images]
-    if mask is None:
-        return {"init": files[0], "inputs": files[1:]} if starts else {"inputs": files}
-    return {"init": files[0], "inputs": files[1:], "mask": wrap(mask.name, _white_where_clear(mask, folder))}
+    if mask is None and not starts:
+        return {"inputs": images}
+    return {"init": images[0], "inputs": images[1:], "mask": mask and _white_where_clear(mask)}
 
 
-def _white_where_clear(mask: Upload, folder: str) -> bytes:
-    """OpenAI repaints where a mask is transparent, and Iris where it is white."""
-    path, buffer = Path(folder, "mask"), io.BytesIO()
-    path.write_bytes(mask.data)
-    try:
-        with opened(path) as image:
-            white: Image.Image = ImageOps.invert(ImageOps.exif_transpose(image).convert("RGBA").getchannel("A"))
-    except IrisError as error:
-        raise IrisError(str(error).replace(str(path), "the mask")) from None
-    if white.getbbox() is None:
+def _white_where_clear(mask: InputFile) -> InputFile:
+    """OpenAI repaints where a mask is transparent, whatever its colours."""
+    alpha, buffer = read_original(mask, as_data=True).alpha, io.BytesIO()
+    if alpha is None or (white := ImageOps.invert(alpha)).getbbox() is None:
         raise UsageError("the mask has no transparent part; erase the part to redraw, and save it as a PNG")
     white.save(buffer, "PNG", compress_level=1)
-    return buffer.getvalue()
+    return InputFile(mask.name, buffer.getvalue())

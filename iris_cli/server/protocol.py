@@ -1,7 +1,10 @@
 """What the server and its client agree on. This module imports nothing slow."""
 
+import hashlib
+import json
 import os
 from dataclasses import asdict
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,29 @@ def api_key() -> str:
     if not (key.isascii() and key.isprintable()):
         raise UsageError("IRIS_API_KEY must be printable ASCII; choose another key")
     return key
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def shown(settings: ModelSettings) -> dict[str, dict[str, Any]]:
+    """For `GET /iris`. Files appear under their own names alone, and as hashes for a client to compare its own with."""
+
+    def own_name(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(own_name, value))
+        return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
+
+    spelt = comparable(settings)
+    return {"setup": {name: own_name(value) for name, value in spelt.items()}, "setup_hashes": hashes(spelt)}
+
+
+def hashes(spelt: dict[str, Any]) -> dict[str, str]:
+    return {name: hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16] for name, value in spelt.items()}
 
 
 def comparable(setup: ModelSettings) -> dict[str, Any]:

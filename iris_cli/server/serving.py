@@ -1,7 +1,8 @@
 """Start the server: take the address, load the model, and answer until interrupted."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import uvicorn
 
@@ -10,7 +11,8 @@ from iris_cli.errors import IrisError, UsageError, first_line
 from iris_cli.events import Callback, Event, Notice
 from iris_cli.model_settings import ModelSettings
 from iris_cli.server.job_queue import JobQueue
-from iris_cli.server.middleware import Middleware, is_loopback
+from iris_cli.server.middleware import Middleware
+from iris_cli.server.protocol import is_loopback
 from iris_cli.server.routes import routes
 
 GRACE_SECONDS = 5  # for accepted requests to finish, once the server is told to stop
@@ -34,15 +36,19 @@ def listen(host: str, port: int, key: str) -> socket.socket:
     return listener
 
 
-def open_server(model: ModelSettings, key: str, on_event: Callback, log: Callable[[str], None]) -> uvicorn.Server:
+def open_server(
+    model: ModelSettings, defaults: Mapping[str, Any], key: str, on_event: Callback, log: Callable[[str], None]
+) -> uvicorn.Server:
     notices: list[Notice] = []
 
     def show(event: Event) -> None:
         on_event(event)
         if isinstance(event, Notice) and event.topic in ("demo", "license", "model"):  # for each client's user too
             notices.append(event)
+        elif isinstance(event, Notice) and event.topic == "fallback":  # its cause may name a path
+            notices.append(Notice("fallback", "the server runs on a slower backend than it could; see its log"))
 
-    queue = JobQueue(open_pipeline(model, show))
+    queue = JobQueue(open_pipeline(model, show), defaults)
     queue.warm(show)
     origin = queue.pipeline.origin
     log(f"serving {origin.model} on {origin.device}; Ctrl-C stops it")

@@ -29,12 +29,20 @@ Notify = Callable[[str], None]
 
 
 def open_backend(
-    backend: str, device: str | None, dtype: str, notify: Notify, quantize: str | None = None, *, check: bool = True
+    backend: str,
+    device: str | None,
+    dtype: str,
+    notify: Notify,
+    quantize: str | None = None,
+    *,
+    check: bool = True,
+    on_fallback: Notify | None = None,
 ) -> Ops:
-    """A backend that was named works or raises. `auto` goes on with a slower one, and says why.
+    """A backend that was named works or raises. `auto` goes on with a slower one, and tells `on_fallback` why.
 
     With `check`, a backend that has never run on its own hardware must first pass the op cases here.
     """
+    on_fallback = on_fallback or notify
     if backend == "hip" and not torch.version.hip:
         raise IrisError(
             f"torch {torch.__version__} is not built for ROCm; install one that is, or try --backend vulkan"
@@ -46,7 +54,7 @@ def open_backend(
         try:
             return open_backend("vulkan", None, dtype, notify, quantize, check=check)
         except IrisError as error:
-            notify(f"using the CPU: {error}")
+            on_fallback(f"using the CPU: {error}")
     precision = best_dtype(where) if dtype == "auto" else DTYPES[dtype]
     suited = [name for name, (_, kind) in TUNED.items() if kind == where.type]
     own = "hip" if "hip" in suited and torch.version.hip else next(iter(suited), None)
@@ -63,9 +71,9 @@ def open_backend(
             # `torch` would only emulate quantising: all of the damage and none of the speed.
             if backend != "auto" or quantize or own == "vulkan":
                 raise
-            notify(f"using the slower torch backend: {error}")
+            on_fallback(f"using the slower torch backend: {error}")
     elif backend == "auto":
-        notify(f"using the plain torch backend: Iris has no kernels of its own for {where.type}")
+        on_fallback(f"using the plain torch backend: Iris has no kernels of its own for {where.type}")
     return (MpsOps if where.type == "mps" else TorchOps)(where, precision, quantize)
 
 

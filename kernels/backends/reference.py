@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from iris_cli.kernels.backends import xoshiro
 from iris_cli.kernels.contract import F32, FLAT, Operand, Ops, Packed, Scaled, Tensor, Update, Weight, Wrap
 from iris_cli.kernels.quant.quantize import quantize_rows
+from iris_cli.kernels.runtime import xoshiro
 from iris_cli.kernels.runtime.device import SLAB, TorchDevice
 from iris_cli.kernels.weights import Matrix
 
@@ -64,7 +64,7 @@ class TorchOps(Ops):
 
     def footprint(self, weight: Weight, *, lossy: bool = False) -> int:
         size = self.dtype.itemsize
-        total = 8 * weight.rows + size * sum(each.left.numel() + each.right.numel() for each in weight.loras)
+        total = 8 * weight.rows + size * sum(each.elements for each in weight.loras)
         for part in weight.parts:
             if part.ndim == 2 and self._quantizes(weight, lossy):
                 total += math.prod(part.shape)

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 import torch
 import torch.nn.functional as F
 
-from iris_cli.kernels.backends import xoshiro
 from iris_cli.kernels.contract import F32, FLAT, Operand, Ops, Packed, Tensor, Update, Weight, Wrap
 from iris_cli.kernels.quant.formats import FORMATS, RUN
+from iris_cli.kernels.runtime import xoshiro
 from iris_cli.kernels.weights import Lora
 
 # Relative error allowed. The 16-bit figures are about two roundings of the result.

@@ -6,10 +6,24 @@ run. Both sides of a matmul get the same rotation, so it cancels.
 """
 
 import math
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
-from iris_cli.kernels.contract import Scaled, Tensor
+
+@dataclass(frozen=True)
+class Scaled:
+    """A matrix in 8 bits, with an f32 scale for each row."""
+
+    data: Tensor
+    scales: Tensor
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, rows: slice) -> "Scaled":
+        return Scaled(self.data[rows], self.scales[rows])
 
 
 def rotation_size(cols: int) -> int:

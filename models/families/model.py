@@ -1,132 +1,168 @@
-"""What the pipeline knows of a model, whatever its family."""
+"""What the engine knows of an opened model, whatever its family."""
 
-import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from importlib import import_module
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from pathlib import Path
+from pkgutil import resolve_name
 
 from iris_cli.errors import IrisError
-from iris_cli.kernels.contract import Ops, Tensor, Wrap
-from iris_cli.models.loading import layout, single_file
-from iris_cli.models.loading.checkpoint import Checkpoint, Weights, fingerprint
+from iris_cli.kernels.contract import Ops, Tensor
+from iris_cli.kernels.weights import Layer, Lora
+from iris_cli.models.families import family_of, network_kinds, variant
+from iris_cli.models.families.sources import Sources
+from iris_cli.models.families.stages import Stage, Workload
+from iris_cli.models.loading import layout, storage
+from iris_cli.models.loading.checkpoint import Checkpoint, Weights
 from iris_cli.models.loading.config import Config
-from iris_cli.models.loading.lora import LoraFile
-from iris_cli.models.sampling import noise, schedules
-from iris_cli.models.sampling.samplers import Velocity
-from iris_cli.models.text.qwen3 import Qwen3
+from iris_cli.models.loading.lora import LoraFile, LoraSet
+from iris_cli.models.loading.mapped_file import MappedFile
+from iris_cli.models.loading.network_kind import Shapes
+from iris_cli.models.sampling import noise
+from iris_cli.models.sampling.passes import Conditioning, Predict
+from iris_cli.models.text.encoder import TextEncoder
 from iris_cli.models.text.tokenizer import Tokenizer
-from iris_cli.models.vae.flux import Vae
-
-
-@dataclass(frozen=True)
-class Conditioning:
-    """All that a transformer is told besides the text and the latent."""
-
-    rows: int
-    cols: int
-    wrap: Wrap
-    references: Sequence[Tensor] = ()  # f32 latents, [rows, columns, channels]
-    margin: tuple[int, int] = (0, 0)  # rows and columns before the picture proper, which references line up with
-
-    def grids(self) -> list[tuple[range, range]]:
-        """The row and column positions of the canvas, and then of each reference."""
-        top, left = self.margin
-        others = [(range(top, top + each.shape[0]), range(left, left + each.shape[1])) for each in self.references]
-        return [(range(self.rows), range(self.cols)), *others]
+from iris_cli.models.vae.autoencoder import Autoencoder
 
 
 class Model(ABC):
     """A checked model, its weights mapped on the host."""
 
-    name: str  # of the family
     tokenizer: Tokenizer
-    text: Qwen3
-    vae: Vae
+    text: TextEncoder
+    vae: Autoencoder
     transformer: Weights
     width: int  # the transformer's
-    for_references = Weights({}, [])  # joins the transformer, its blocks first, when there are references
-    distilled: bool
     size = 1024  # the side of an image, unless asked otherwise
-    shift: float | None  # of the schedule; None is FLUX.2's, which depends on the size
+    scheduler_shift: float | None = None  # the folder's own
+    flow_map = False  # it predicts the mean velocity of a whole step, with guidance built in
     license_note: str | None = None  # follows the model's name, where the licence restricts its use
     no_references: str | None = None  # why it takes none
 
-    def __init__(self, sources: layout.Sources) -> None:
-        self.sources = sources
-        self.parts = {part: Checkpoint(sources, part) for part in layout.STEMS}
-        # By file or folder. A LoRA is sampled all over, since it may differ from another in only a few layers.
-        digests = [fingerprint(part.tensors) for part in self.parts.values()]
-        self.digests = {(part, sources.path(part)): digest for part, digest in zip(self.parts, digests, strict=True)}
-        transformer = self.parts["transformer"]
-        for path, scale in sources.loras:
-            file = LoraFile(path, scale)
-            for module, lora in file.loras(transformer.matrices(), single_file.key_map(sources.family)):
-                transformer.loras[module].append(lora)
-            self.digests["lora", path] = fingerprint(file.tensors, 2 * len(file.tensors))
-            digests += [self.digests["lora", path], repr(scale).encode()]
-        if "tokenizer" in sources.replaced:
-            digests.append(hashlib.sha256(sources.path("tokenizer").read_bytes()).digest())
-            self.digests["tokenizer", sources.replaced["tokenizer"]] = digests[-1]
-        self.fingerprint = hashlib.sha256(b"".join(digests)).hexdigest()[:16]
+    def __init__(self, sources: Sources) -> None:
+        self.sources, self.family, kinds = sources, sources.family, network_kinds()
+        self.parts = {
+            part: Checkpoint(
+                sources.path(part), getattr(self.family, part), kinds, sources.config(f"{part}/config.json")
+            )
+            for part in layout.STEMS
+        }
+        self.variant, self._folder_variant = variant.of_model(sources), variant.of_folder(sources)
 
-    @property
-    def text_width(self) -> int:
-        return len(self.text.taps) * self.text.width
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """Of each part. The transformer's covers the folder's say in how it is sampled."""
+        configs = {part: [checkpoint.config.values] for part, checkpoint in self.parts.items()}
+        distilled = self.sources.config(layout.INDEXES[0]).get("is_distilled")
+        configs["transformer"] += [self.sources.config(layout.SCHEDULER), {"is_distilled": distilled}]
+        found = {part: storage.fingerprint(self.parts[part].files, *configs[part]) for part in configs}
+        return found | {"tokenizer": self.tokenizer.fingerprint}
 
-    def fit(self, text_width: int, channels: int) -> None:
+    def mapped_files(self) -> Iterator[MappedFile]:
+        return (stored.file for checkpoint in self.parts.values() for stored in checkpoint.files)
+
+    def check_fit(self, text_width: int, token_width: int) -> None:
         """Check that the other two networks give what the transformer takes."""
         for part, has, wanted, what in (
-            ("text_encoder", self.text.width, text_width / len(self.text.taps), "a text encoder of width"),
-            ("vae", self.vae.channels, channels / 4, "a VAE whose latent channels number"),
+            ("text_encoder", self.text.output_width, text_width, "a text encoder whose output has a width of"),
+            ("vae", self.vae.token_width / 4, token_width / 4, "a VAE whose latent channels number"),
         ):
             if has != wanted:
                 raise IrisError(
                     f"{self.sources.path(part)} belongs to another model than {self.sources.path('transformer')}; "
-                    f"use {what} {wanted:g}, not {has}"
+                    f"use {what} {wanted:g}, not {has:g}"
                 )
 
-    def open_tokenizer(self, template: str, limit: int) -> None:
-        self.tokenizer = Tokenizer(self.sources.path("tokenizer"), template, limit, len(self.text.embedding))
+    def open_tokenizer(self, template: str) -> None:
+        path = self.sources.path("tokenizer")
+        self.tokenizer = Tokenizer(path, template, self.family.max_tokens, self.text.vocabulary)
 
-    def scheduler_shift(self, *, may_vary: bool) -> float | None:
-        """The fixed shift in the folder's scheduler config, if it has one."""
+    def read_scheduler(self, *, may_vary: bool) -> None:
+        """Take the fixed shift of the folder's scheduler config, if it has one."""
         folder = self.sources.folder
-        if folder is None or not (path := folder / "scheduler/scheduler_config.json").is_file():
-            return None
+        if folder is None or not (path := folder / layout.SCHEDULER).is_file():
+            return
         config = Config(path)
         config.require(invert_sigmas=False, shift_terminal=None, stochastic_sampling=False)
         config.require(use_beta_sigmas=False, use_exponential_sigmas=False, use_karras_sigmas=False)
         config.require(time_shift_type="exponential", num_train_timesteps=1000)
         if not may_vary:
             config.require(use_dynamic_shifting=False)
-        return None if config.get("use_dynamic_shifting") else config.number("shift", 1.0)
+        self.scheduler_shift = None if config.get("use_dynamic_shifting") else config.number("shift", 1.0)
+
+    def shift(self, distilled: bool) -> float | None:
+        """The folder's, unless that was set for the other variant's transformer."""
+        other = "transformer" in self.sources.replaced and self._folder_variant.distilled not in (None, distilled)
+        return self.scheduler_shift if self.scheduler_shift and not other else self.family.recipe(distilled).shift
+
+    def read_loras(self, files: Sequence[tuple[Path, float]]) -> LoraSet:
+        if not files:
+            return LoraSet((), {}, {})
+        checkpoint = self.parts["transformer"]
+        shapes = checkpoint.matrices()
+        names = self.family.transformer.key_map(Shapes(checkpoint.path, shapes, {}))
+        return LoraSet([LoraFile(path, scale, network_kinds()) for path, scale in files], shapes, names)
+
+    def overlay(self, layer: Layer, loras: LoraSet) -> dict[str, tuple[Lora, ...]]:
+        """The LoRAs for the weights of a host stem or block, by their names."""
+        return {name: found for name, weight in layer.items() if (found := loras.over(weight))}
+
+    def stages(self, ops: Ops, load: Workload) -> dict[str, Stage]:
+        """In the order in which they run. A family adds its own to these four, or changes them."""
+        vae, wide, element = self.vae, ops.without_f16(), element_bytes(ops)
+
+        def half(title: str, weights: Weights, pixels: int) -> Stage:
+            return Stage(
+                title,
+                [weights],
+                "image",
+                wide,
+                partial(vae.work, wide, pixels),
+                tiles=vae.tiles(wide, pixels, load.tile),
+            )
+
+        text_work, texts = (
+            self.text.work(element, load.text_tokens),
+            3 * load.text_tokens * self.text.output_width * element,
+        )
+        work = self.transformer_work(ops, load.text_tokens + load.tokens, load.passes)
+        return {
+            "text": Stage("text encoder", [self.text.weights], "prompt", ops, lambda _: text_work, keeps=texts),
+            "encoder": half("VAE encoder", vae.encoder, load.encoded_pixels),
+            "transformer": Stage("transformer", [self.transformer], "step", ops, lambda _: work, quantizable=True),
+            "decoder": half("VAE decoder", vae.decoder, load.pixels),
+        }
+
+    def transformer_work(self, ops: Ops, rows: int, passes: int = 1) -> int:
+        """A row has its f32 residual, and matmul inputs of about 18 times its width. A waiting pass holds a few."""
+        return rows * self.width * (8 * passes + (15 + 3 * passes) * element_bytes(ops))
 
     def reference_pixels(self, count: int) -> int:
         """The largest area for each of that many references."""
         return 1024 * 1024
 
     def noise(self, ops: Ops, rng: str, seed: int, rows: int, cols: int) -> Tensor:
-        return noise.draw(ops, rng, seed, rows, cols, 4 * self.vae.channels)
+        return noise.draw(ops, rng, seed, rows, cols, self.vae.token_width)
 
-    def sigmas(self, steps: int, tokens: int, base: bool = False) -> list[float]:
-        return schedules.shifted(steps, self.shift or schedules.flux2_shift(tokens, steps))
-
-    @abstractmethod
-    def defaults(self, distilled: bool) -> tuple[int, float]:
-        """Steps and guidance."""
+    def refine_text(self, ops: Ops, enter: Callable[[str], Weights], text: Tensor) -> Tensor:
+        """Run the family's own stages on the text encoder's output, once an image. `enter` gives a stage's weights."""
+        return text
 
     @abstractmethod
     def encode_text(self, ops: Ops, weights: Weights, ids: Sequence[int]) -> Tensor: ...
 
     @abstractmethod
-    def velocity(self, ops: Ops, weights: Weights, text: Tensor, conditioning: Conditioning) -> Velocity:
-        """The transformer for one text and conditioning, with all that no step changes computed once."""
+    def predictor(self, ops: Ops, stem: Layer, conditioning: Conditioning) -> Predict:
+        """The transformer for one conditioning, with all that no step changes computed once."""
 
 
-def open_model(sources: layout.Sources | Path) -> Model:
+def element_bytes(ops: Ops) -> int:
+    """What a value of a matmul's input takes, with its f32 copy if the backend makes one."""
+    return ops.dtype.itemsize + 4 * (not ops.fused)
+
+
+def open_model(sources: Sources | Path) -> Model:
     if isinstance(sources, Path):
-        sources = layout.Sources(layout.family(sources), sources)
-    model: Model = import_module(f"iris_cli.models.families.{sources.family}.model").load(sources)
+        sources = Sources(family_of(sources), sources.name, sources)
+    model: Model = resolve_name(sources.family.model_class)(sources)
     return model

@@ -1,9 +1,8 @@
 """One network's mapped tensors, matched strictly against its key table. No weight is read here."""
 
-import hashlib
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Protocol
 
@@ -12,9 +11,10 @@ import torch
 from iris_cli.errors import IrisError
 from iris_cli.kernels.contract import Packed, Tensor, Weight
 from iris_cli.kernels.weights import Layer as Layer
-from iris_cli.kernels.weights import Lora, Matrix
+from iris_cli.kernels.weights import Matrix
 from iris_cli.models.loading import layout, single_file, storage
 from iris_cli.models.loading.config import AGAIN, Config
+from iris_cli.models.loading.network_kind import NetworkKind, Values
 
 # Our name for a weight, and the checkpoint's modules that stack into it, each with its shape.
 Table = Mapping[str, Mapping[str, tuple[int, ...]]]
@@ -40,23 +40,23 @@ class Weights:
 
 
 class Checkpoint:
-    def __init__(self, sources: layout.Sources, part: str) -> None:
-        self.path = path = sources.path(part)
+    def __init__(self, path: Path, kind: NetworkKind, kinds: Iterable[NetworkKind], replaced_config: Values) -> None:
+        """From a folder with its config, or a single file. `kinds` serve to name what a wrong file does hold."""
+        self.path = path
         self.tensors: dict[str, Matrix] = {}
         self.origins: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
-        self.loras: dict[str, list[Lora]] = defaultdict(list)  # by module
         if path.is_dir():
             self.config, self.basis = Config(path / "config.json"), "config.json"
-            for file in layout.weight_files(path, part):
-                found = storage.read(file).tensors
-                self.tensors |= found
-                self.origins |= {name: (file, name) for name in found}
+            self.files = [storage.read(file) for file in layout.weight_files(path, kind.part)]
+            for stored in self.files:
+                self.tensors |= stored.tensors
+                self.origins |= {name: (stored.file.path, name) for name in stored.tensors}
         else:
-            stored, kind = storage.read(path), sources.family if part == "transformer" else part
-            for name, (theirs, tensor) in single_file.extract(path, stored, kind).items():
+            self.files = [storage.read(path)]
+            found, shapes = single_file.extract(path, self.files[0], kind, kinds)
+            for name, (theirs, tensor) in found.items():
                 self.tensors[name], self.origins[name] = tensor, (path, theirs)
-            values = single_file.config(path, kind, self.tensors, stored.metadata, sources.replaced_config(part))
-            self.config, self.basis = Config(path, values), "the rest of the model"
+            self.config, self.basis = Config(path, kind.config(shapes, replaced_config)), "the rest of the model"
         self.unused = set(self.tensors)
 
     def matrix(self, name: str, shape: tuple[int, ...]) -> Matrix:
@@ -81,14 +81,10 @@ class Checkpoint:
     def layer(self, table: Table, prefix: str = "", *, bias: bool = False) -> Layer:
         layer = {}
         for ours, modules in table.items():
-            parts: list[Matrix] = []
-            loras = []
-            for name, shape in modules.items():
-                start = sum(map(len, parts))
-                loras += [replace(each, start=start + each.start) for each in self.loras.get(prefix + name, ())]
-                parts.append(self.matrix(f"{prefix}{name}.weight", shape))
+            parts = tuple(self.matrix(f"{prefix}{name}.weight", shape) for name, shape in modules.items())
+            starts = zip((prefix + name for name in modules), accumulate(map(len, parts), initial=0), strict=False)
             biases = [self.tensor(f"{prefix}{name}.bias", shape[:1]) for name, shape in modules.items() if bias]
-            layer[ours] = Weight(tuple(parts), torch.cat(biases) if bias else None, None, tuple(loras))
+            layer[ours] = Weight(parts, torch.cat(biases) if bias else None, modules=tuple(starts))
         return layer
 
     def matrices(self) -> dict[str, tuple[int, ...]]:
@@ -102,13 +98,3 @@ class Checkpoint:
             if not name.startswith(unneeded):
                 file, theirs = self.origins[name]
                 raise IrisError(f"{file} holds the tensor {theirs}, which {self.basis} doesn't imply; {AGAIN}")
-
-
-def fingerprint(tensors: Mapping[str, Matrix], samples: int = 16) -> bytes:
-    """A digest of a few values from all over a network: enough to tell two models apart, and quick."""
-    ordered = [tensors[name] for name in sorted(tensors)]
-    digest = hashlib.sha256("".join(each.format for each in ordered if isinstance(each, Packed)).encode())
-    for each in ordered[:: len(ordered) // samples + 1]:
-        values = each[:1].float() if isinstance(each, Packed) else each
-        digest.update(values.reshape(-1)[:64].float().numpy().tobytes())
-    return digest.digest()

@@ -2,7 +2,6 @@
 
 import math
 import struct
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueTy
 from iris_cli.errors import IrisError
 from iris_cli.kernels.quant.formats import FORMATS, Packed
 from iris_cli.kernels.weights import Matrix
+from iris_cli.models.loading.mapped_file import MappedFile
 
 PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64}
 MAX_ENTRIES = 20_000  # of tensors, or of settings
@@ -65,24 +65,25 @@ class _Unknown(Exception):
     pass
 
 
-def read(path: Path) -> tuple[dict[str, Matrix], dict[str, Any]]:
+def read(file: MappedFile) -> tuple[dict[str, Matrix], dict[str, Any]]:
+    path = file.path
     try:
-        reader = _Reader(path, "c")  # copy-on-write, since torch has no read-only tensors
+        reader = _Reader(path)
     except _Unknown as error:
         name, kind = error.args
         kinds = ", ".join(name for name in FORMATS if name.isupper())
         raise IrisError(f"{path}: the tensor {name} is quantised as {kind}; use a file in {kinds}") from None
     metadata = {name: field.contents() for name, field in reader.fields.items()}
-    return {each.name: _tensor(each, metadata) for each in reader.tensors}, metadata
+    return {each.name: _tensor(file, each, metadata) for each in reader.tensors}, metadata
 
 
-def _tensor(stored: ReaderTensor, metadata: dict[str, Any]) -> Matrix:
+def _tensor(file: MappedFile, stored: ReaderTensor, metadata: dict[str, Any]) -> Matrix:
     kind, shape = stored.tensor_type.name, stored.shape.tolist()[::-1]
     wanted = metadata.get(f"comfy.gguf.orig_shape.{stored.name}", shape)
     if not isinstance(wanted, list) or any(type(size) is not int for size in wanted):
         raise ValueError(f"the original shape of {stored.name} is not a list of sizes")
-    data = torch.from_numpy(stored.data.view(np.uint8))
+    data = file.tensor(stored.name, stored.data_offset, stored.n_bytes, torch.uint8)
     if kind in PLAIN:
         return data.view(PLAIN[kind]).view(wanted)
-    packed = Packed(kind, data.view(-1, data.shape[-1]))
+    packed = Packed(kind, data.view(math.prod(shape[:-1]), -1))
     return packed if list(packed.shape) == wanted else packed.float().view(wanted)

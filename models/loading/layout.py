@@ -1,50 +1,19 @@
 """Which files a model is made of. This module doesn't import torch."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from iris_cli.errors import IrisError, first_line
 from iris_cli.models.loading.config import AGAIN, Config
 
 INDEXES = ("model_index.json", "modular_model_index.json")
+SCHEDULER = "scheduler/scheduler_config.json"
 STEMS = {"transformer": "diffusion_pytorch_model", "text_encoder": "model", "vae": "diffusion_pytorch_model"}
-# A pipeline's class name, and the module in this package whose `load` opens it.
-FAMILIES = {
-    "Flux2KleinPipeline": "klein",
-    "ZImagePipeline": "zimage",
-    "Flux3ModularPipeline": "flux3",
-    "Flux3DistilledModularPipeline": "flux3",
-}
-PARTS = (*STEMS, "tokenizer")
-
-
-@dataclass(frozen=True)
-class Sources:
-    """A folder in the hub's layout, the files or folders that replace some of its parts, and LoRAs with scales."""
-
-    family: str
-    folder: Path | None  # None if every part is replaced
-    replaced: Mapping[str, Path] = field(default_factory=dict)
-    loras: Sequence[tuple[Path, float]] = ()
-    distilled: bool = True  # counts only without a folder
-
-    def path(self, part: str) -> Path:
-        if part in self.replaced:
-            path = self.replaced[part]
-            return path / "tokenizer.json" if part == "tokenizer" and path.is_dir() else path
-        assert self.folder is not None
-        return tokenizer_folder(self.folder) / "tokenizer.json" if part == "tokenizer" else self.folder / part
-
-    def replaced_config(self, part: str) -> dict[str, Any]:
-        path = self.folder and self.folder / part / "config.json"
-        return Config(path).values if path and path.is_file() else {}
 
 
 def needed(parts: Collection[str]) -> list[str]:
     """All that Iris reads of a folder besides its index, if it takes these parts from it, as glob patterns."""
-    patterns = ["scheduler/scheduler_config.json", *(f"{part}/config.json" for part in STEMS)]
+    patterns = [SCHEDULER, *(f"{part}/config.json" for part in STEMS)]
     for part in parts:
         if part == "tokenizer":
             patterns += [f"{at}/tokenizer{end}.json" for at in ("tokenizer", "text_encoder") for end in ("", "_config")]
@@ -74,18 +43,12 @@ def index_file(folder: Path) -> Path:
     return next((folder / name for name in INDEXES if (folder / name).is_file()), folder / INDEXES[0])
 
 
-def tokenizer_folder(folder: Path) -> Path:
-    """FLUX.3 keeps its tokenizer beside the text encoder."""
-    return folder / ("text_encoder" if (folder / "text_encoder/tokenizer.json").is_file() else "tokenizer")
-
-
-def family(folder: Path) -> str:
-    if not (index := index_file(folder)).is_file():
-        raise IrisError(f"{folder} has no {index.name}; pass the folder that holds it, transformer/ and vae/")
-    name = str(Config(index).get("_class_name"))
-    if name not in FAMILIES:
-        raise IrisError(f"{index} describes a {name}, which Iris can't run; pick one of `iris models`")
-    return FAMILIES[name]
+def part_path(folder: Path, part: str) -> Path:
+    """A network's folder, or the tokenizer's file, which FLUX.3 keeps beside the text encoder."""
+    if part != "tokenizer":
+        return folder / part
+    beside = folder / "text_encoder/tokenizer.json"
+    return beside if beside.is_file() else folder / "tokenizer/tokenizer.json"
 
 
 def weight_files(folder: Path, part: str) -> list[Path]:
@@ -105,10 +68,9 @@ def weight_files(folder: Path, part: str) -> list[Path]:
     return files
 
 
-def check_complete(folder: Path, parts: Collection[str] = PARTS) -> None:
-    sources = Sources(family(folder), folder)
+def check_complete(folder: Path, parts: Collection[str]) -> None:
     for part in parts:
-        path = sources.path(part) if part == "tokenizer" else sources.path(part) / "config.json"
+        path = part_path(folder, part) if part == "tokenizer" else folder / part / "config.json"
         if not path.is_file():
             raise IrisError(f"{path} is missing; {AGAIN}")
         if part in STEMS:

@@ -3,17 +3,19 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from iris_cli.errors import IrisError
 from iris_cli.kernels.contract import Tensor
-from iris_cli.kernels.weights import Lora
+from iris_cli.kernels.weights import Lora, Weight
 from iris_cli.models.loading import single_file, storage
 from iris_cli.models.loading.config import Config
 from iris_cli.models.loading.key_maps import KeyMap
+from iris_cli.models.loading.network_kind import NetworkKind
 
 KEY = re.compile(r"(.+)\.(?:(lora_[AB]|lora[._](?:down|up))(?:\.default\w*)?\.weight|(alpha|lokr_w[12](?:_[ab])?))")
 ROLES = {"lora_A": "down", "lora_B": "up"}
@@ -22,11 +24,11 @@ PREFIX = re.compile(r"(base_model|model|diffusion_model|transformer|unet|lora|ly
 
 
 class LoraFile:
-    def __init__(self, path: Path, scale: float) -> None:
-        self.path, self.scale = path, scale
-        self.tensors, metadata = storage.read(path)
-        if single_file.networks(self.tensors) or not self.tensors:
-            raise single_file.misplaced(path, self.tensors, "a LoRA")
+    def __init__(self, path: Path, scale: float, kinds: Collection[NetworkKind] = ()) -> None:
+        self.path, self.scale, self.stored = path, scale, storage.read(path)
+        self.tensors, metadata, _ = self.stored
+        if not self.tensors or any(kind.prefix(self.tensors) is not None for kind in kinds):
+            raise single_file.misplaced(path, self.tensors, "a LoRA", kinds)
         self.modules: dict[str, dict[str, Tensor]] = {}
         for name, tensor in sorted(self.tensors.items()):
             if not (match := KEY.fullmatch(name)):
@@ -34,6 +36,7 @@ class LoraFile:
             role = match[3] or ROLES.get(match[2], match[2][5:])
             self.modules.setdefault(match[1], {})[role] = tensor.float()
         self.settings = self._peft_settings(metadata)
+        self.fingerprint = storage.fingerprint([self.stored], self.settings.values)
 
     def loras(self, shapes: Mapping[str, tuple[int, ...]], key_map: KeyMap) -> list[tuple[str, Lora]]:
         """For the matrices of these shapes, by diffusers' module names."""
@@ -106,6 +109,26 @@ class LoraFile:
         own = (value for name, value in pattern.items() if f".{module}".endswith(f".{name}"))
         alpha = Config(settings.path, {"lora_alpha": next(own, settings.get("lora_alpha"))}).number("lora_alpha", rank)
         return alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
+
+
+class LoraSet:
+    """The LoRAs of an image. They are laid over a model's weights as those are used, and never become part of them."""
+
+    def __init__(self, files: Sequence[LoraFile], shapes: Mapping[str, tuple[int, ...]], key_map: KeyMap) -> None:
+        self.files, self.by_module = files, defaultdict[str, list[Lora]](list)
+        self.fingerprint = storage.digest(*((file.fingerprint, float(file.scale)) for file in files))
+        for file in files:
+            for module, lora in file.loras(shapes, key_map):
+                self.by_module[module].append(lora)
+
+    def over(self, weight: Weight) -> tuple[Lora, ...]:
+        """Those for the rows of a host weight."""
+        return tuple(
+            share
+            for module, start in weight.modules
+            for lora in self.by_module.get(module, ())
+            for share in lora.moved(range(-start, weight.rows - start), 0)
+        )
 
 
 def _flat(name: str) -> str:

@@ -34,6 +34,8 @@ def fold(path: Path, tensors: dict[str, Tensor], metadata: Mapping[str, str]) ->
         if (own := rest.pop(f"{module}.comfy_quant", None)) is not None:
             marker = json.loads(own.flatten().view(torch.uint8).numpy().tobytes().rstrip(b"\0"))
         marker = {"format": marker} if isinstance(marker, str) else _object(marker)
+        if isinstance(nested := marker.get("params"), dict):  # as in ComfyUI, the top level comes first
+            marker = nested | marker
         folded[f"{module}.weight"] = _weight(f"{path}: the tensor {module}.weight", module, rest, marker)
     return folded | {name: tensor.float() if tensor.dtype in FP8 else tensor for name, tensor in rest.items()}
 

@@ -5,35 +5,35 @@ moves them so far that pictures suffer. There each step instead shows the transf
 opposite edge, and discards what it predicts for them. docs/demo.md has the measurements.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from iris_cli.kernels.contract import F32, Ops, Tensor, Wrap
-from iris_cli.models.families.model import Conditioning, Model
-from iris_cli.models.loading.checkpoint import Weights
-from iris_cli.models.sampling.samplers import Velocity
+from iris_cli.models.sampling.passes import Conditioning, Pass, Predict
 
 PERIODIC_FROM = 32  # tokens
 MARGIN = 2
 
 
-def velocity(model: Model, ops: Ops, weights: Weights, text: Tensor, conditioning: Conditioning) -> Velocity:
+def predictor(ops: Ops, flat: Callable[[Conditioning], Predict], conditioning: Conditioning) -> Predict:
+    """`flat` is the model's own predictor."""
     rows, cols = conditioning.rows, conditioning.cols
     top, left = (
         MARGIN * (wraps and side < PERIODIC_FROM) for wraps, side in zip(conditioning.wrap, (rows, cols), strict=True)
     )
     wrap = Wrap(conditioning.wrap.y and not top, conditioning.wrap.x and not left)
     wider = replace(conditioning, rows=rows + 2 * top, cols=cols + 2 * left, wrap=wrap, margin=(top, left))
-    predict = model.velocity(ops, weights, text, wider)
+    predict = flat(wider)
     if not top and not left:
         return predict
 
-    def with_margin(latent: Tensor, sigma: float, target: float) -> Tensor:
+    def with_margin(latent: Tensor, sigma: float, target: float) -> Pass:
         channels = latent.shape[1]
         source, padded = latent.view(rows, -1), ops.empty(wider.rows, wider.cols * channels, dtype=F32)
         for from_y, to_y in _pieces(rows, top):
             for from_x, to_x in _pieces(cols * channels, left * channels):
                 ops.copy(source[from_y, from_x], padded[to_y, to_x])
-        whole = predict(padded.view(-1, channels), sigma, target).view(wider.rows, -1)
+        whole = (yield from predict(padded.view(-1, channels), sigma, target)).view(wider.rows, -1)
         inner = whole[top : top + rows, left * channels : (left + cols) * channels]
         return ops.copy(inner, ops.empty(*source.shape, dtype=F32)).view(-1, channels)
 

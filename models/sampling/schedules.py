@@ -17,8 +17,10 @@ def flux2_shift(tokens: int, steps: int) -> float:
     return math.exp(at_200 if tokens > 4300 else at_200 + (at_10 - at_200) * (200 - steps) / 190)
 
 
-def sigmas(name: str, steps: int, tokens: int, power_alpha: float | None = None) -> list[float]:
+def sigmas(
+    name: str | None, steps: int, tokens: int, power_alpha: float | None = None, shift: float | None = None
+) -> list[float]:
     if name == "power":
         return [1 - (i / steps) ** (power_alpha or 2.0) for i in range(steps + 1)]
-    shifts = {"linear": 1.0, "flowmatch": FLOWMATCH_SHIFT, "sigmoid": flux2_shift(tokens, steps)}
-    return shifted(steps, shifts[name])
+    shift = {"linear": 1.0, "flowmatch": FLOWMATCH_SHIFT, None: shift}.get(name)
+    return shifted(steps, shift or flux2_shift(tokens, steps))

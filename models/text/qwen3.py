@@ -2,25 +2,30 @@
 
 from collections.abc import Sequence
 
+from iris_cli.errors import IrisError
 from iris_cli.kernels.contract import F32, Ops, Tensor, Update, columns
 from iris_cli.models.loading.checkpoint import Checkpoint, Table, Weights
 from iris_cli.models.positions import axis_table
 
+TITLES = {"qwen3": "Qwen3", "qwen3_vl": "Qwen3-VL"}
+
 
 class Qwen3:
-    def __init__(self, checkpoint: Checkpoint, taps: Sequence[int]) -> None:
+    def __init__(self, checkpoint: Checkpoint, taps: Sequence[int], *, vision: bool = False) -> None:
         """`taps` counts layers from 1. Layers after the last tap are never read."""
         config, root = checkpoint.config, "" if "embed_tokens.weight" in checkpoint.tensors else "model."
-        if config.get("model_type") == "qwen3_vl":  # on text alone its three-axis positions are the ordinary ones
+        if (found := str(config.get("model_type", "qwen3"))) != (wanted := "qwen3_vl" if vision else "qwen3"):
+            held = TITLES.get(found, f"a {found[:40]!r} model")
+            raise IrisError(f"{checkpoint.path} holds {held}, which this model can't read; use its {TITLES[wanted]}")
+        if vision:  # on text alone its three-axis positions are the ordinary ones
             config, root = config.section("text_config"), root and "model.language_model."
-        else:
-            config.require(model_type="qwen3")
         config.require(hidden_act="silu", attention_bias=False, use_sliding_window=False)
         config.require(
             **{f"rope_{key}.{kind}": "default" for key in ("scaling", "parameters") for kind in ("type", "rope_type")}
         )
         self.taps = taps
         self.width = d = config.size("hidden_size")
+        self.output_width, self.vocabulary = len(taps) * d, config.size("vocab_size")
         self.mlp = mlp = config.size("intermediate_size")
         self.heads, self.head_size = config.size("num_attention_heads"), config.size("head_dim", 128)
         self.qkv = q, kv, _ = [n * self.head_size for n in (self.heads, *[config.size("num_key_value_heads")] * 2)]
@@ -38,13 +43,21 @@ class Qwen3:
             "mlp_out": {"mlp.down_proj": (d, mlp)},
         }
         # The table stays mapped on the host: a prompt reads only its own rows.
-        self.embedding = checkpoint.matrix(f"{root}embed_tokens.weight", (config.size("vocab_size"), d))
+        self.embedding = checkpoint.matrix(f"{root}embed_tokens.weight", (self.vocabulary, d))
         # transformers reports the very last layer's output after the final norm, and all others without it.
         stem = checkpoint.layer({"last_norm": {"norm": (d,)}}, root) if layers == taps[-1] else {}
         self.weights = Weights(stem, [checkpoint.layer(block, f"{root}layers.{i}.") for i in range(taps[-1])])
         checkpoint.finish(
-            "lm_head.", "model.visual.", f"{root}norm.", *(f"{root}layers.{i}." for i in range(taps[-1], layers))
+            "lm_head.",
+            "model.visual.",
+            "visual.",
+            f"{root}norm.",
+            *(f"{root}layers.{i}." for i in range(taps[-1], layers)),
         )
+
+    def work(self, element: int, tokens: int) -> int:
+        inputs = 3 * self.width + 2 * sum(self.qkv) + 3 * self.mlp + 3 * self.output_width
+        return tokens * (4 * self.width + element * inputs)
 
     def encode(
         self,
@@ -54,7 +67,6 @@ class Qwen3:
         padding: Sequence[int] = (),
         pad_position: int | None = None,
     ) -> Tensor:
-        """A row for each token. Rows of padding, all one token, see the prompt, and nothing sees them."""
         tokens, real = len(ids) + len(padding), len(ids)
         x = ops.empty(tokens, self.width, dtype=F32)
         rows = ops.upload(self.embedding[[*ids, *padding[:1]]].float(), F32)
@@ -63,7 +75,7 @@ class Qwen3:
             ops.copy(rows[real:], x[real:])
         positions = range(tokens) if pad_position is None else [*range(real), *[pad_position] * len(padding)]
         rope = ops.upload(axis_table(positions, self.head_size, self.theta), F32)
-        out = ops.empty(tokens, len(self.taps) * self.width)
+        out = ops.empty(tokens, self.output_width)
         taps = dict(zip(self.taps, columns(out, [self.width] * len(self.taps)), strict=True))
         h, y, qkv, gated = (ops.empty(tokens, n) for n in (self.width, self.width, sum(self.qkv), self.mlp))
         q, k, v = columns(qkv, self.qkv)

@@ -1,19 +1,18 @@
 """The FLUX.1 and FLUX.2 autoencoders, between pictures and normalised latents of 2 x 2 patches."""
 
-from collections.abc import Generator
-
 import torch
+import torch.nn.functional as F
 
 from iris_cli.kernels.contract import F32, Ops, Tensor, Weight, Wrap, columns
 from iris_cli.models.loading.checkpoint import Checkpoint, Layer, Table, Weights
+from iris_cli.models.vae import tiling
 
 EPS = 1e-6
-# A stage yields each tensor that it is about to normalise, and is sent that tensor's statistics over the whole
-# picture. So the same code runs on a whole picture and on a tile of one.
-Stage = Generator[Tensor, Tensor, Tensor]
+TILES = (512, 256, 128, 64)  # tried in turn, where it doesn't fit whole
+SCORES = 6 * (64 << 20)  # bytes, at most, of the attention's scores and weights
 
 
-def stage(ops: Ops, w: Layer, x: Tensor, wrap: Wrap) -> Stage:
+def block(ops: Ops, w: Layer, x: Tensor, wrap: Wrap) -> tiling.BlockPass:
     """The parts that `w` has weights for, in this order."""
     if "unmix" in w:
         x = ops.conv2d(x, w["unmix"])
@@ -43,17 +42,6 @@ def stage(ops: Ops, w: Layer, x: Tensor, wrap: Wrap) -> Stage:
     return x
 
 
-def run_stage(ops: Ops, w: Layer, x: Tensor, wrap: Wrap, groups: int) -> Tensor:
-    steps = stage(ops, w, x, wrap)
-    try:
-        stats = ops.group_stats(next(steps), groups)
-        while True:
-            stats = ops.group_stats(steps.send(stats), groups)
-    except StopIteration as done:
-        out: Tensor = done.value
-        return out
-
-
 def fold_upsampling(weight: Weight) -> Weight:
     """Nearest upsampling and then a 3x3 convolution, as four 2x2 convolutions of the small picture: 4/9 of the work.
 
@@ -75,13 +63,15 @@ def _affine(ops: Ops, x: Tensor, weight: Weight) -> Tensor:
     return out
 
 
-class Vae:
+class FluxVae:
+    block = staticmethod(block)
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, config = checkpoint, checkpoint.config
         config.require(act_fn="silu", in_channels=3, out_channels=3, patch_size=[2, 2])
         self.channels, self.groups = config.size("latent_channels"), config.size("norm_num_groups", 32)
         self.widths, self.depth = config.sizes("block_out_channels"), config.size("layers_per_block")
-        self.patch = 2 ** len(self.widths)  # the pixels along one side of a token
+        self.patch, self.token_width = 2 ** len(self.widths), 4 * self.channels
         key = "decoder_block_out_channels"
         decoder_widths = config.sizes(key) if config.get(key) else self.widths
         if any(width % self.groups for width in self.widths + decoder_widths):
@@ -89,24 +79,44 @@ class Vae:
         if config.get("_class_name") == "AutoencoderKL":
             config.require(latents_mean=None, latents_std=None)
             shift, scale = config.number("shift_factor"), config.number("scaling_factor")
-            mean, std = torch.full((4 * self.channels,), shift), torch.full((4 * self.channels,), 1 / scale)
+            mean, std = torch.full((self.token_width,), shift), torch.full((self.token_width,), 1 / scale)
         else:
             mean, variance = (
-                checkpoint.tensor(f"bn.running_{n}", (4 * self.channels,)).float() for n in ("mean", "var")
+                checkpoint.tensor(f"bn.running_{n}", (self.token_width,)).float() for n in ("mean", "var")
             )
             std = (variance + config.number("batch_norm_eps", 1e-4)).sqrt()
         self.encoder = Weights({"latent": Weight((1 / std,), -mean / std)}, self._encoder())
         self.decoder = Weights({"latent": Weight((std,), mean)}, self._decoder(decoder_widths))
         checkpoint.finish("bn.num_batches_tracked")
 
-    def to_latent(self, ops: Ops, encoder: Weights, encoded: Tensor) -> Tensor:
-        """From the encoder's output to [rows, columns, channels] of tokens in f32. It takes the mean."""
-        patches = ops.patchify(encoded)
-        mean = patches.flatten(0, 1)[:, : 4 * self.channels]
-        return _affine(ops, mean, encoder.stem["latent"]).view(*patches.shape[:2], -1)
+    def encode(self, ops: Ops, weights: Weights, picture: Tensor, wrap: Wrap, tile: int | None) -> Tensor:
+        patches = ops.patchify(tiling.run(ops, self, weights, picture, wrap, tile))
+        mean = patches.flatten(0, 1)[:, : self.token_width]
+        return _affine(ops, mean, weights.stem["latent"]).view(*patches.shape[:2], -1)
 
-    def from_latent(self, ops: Ops, decoder: Weights, latent: Tensor) -> Tensor:
-        return ops.unpatchify(_affine(ops, latent.flatten(0, 1), decoder.stem["latent"]).view(*latent.shape))
+    def decode(self, ops: Ops, weights: Weights, latent: Tensor, wrap: Wrap, tile: int | None) -> Tensor:
+        x = ops.unpatchify(_affine(ops, latent.flatten(0, 1), weights.stem["latent"]).view(*latent.shape))
+        return tiling.run(ops, self, weights, x, wrap, tile)
+
+    def latent_mask(self, mask: Tensor) -> Tensor:
+        cells = F.max_pool2d(mask[None], self.patch // 2)  # a token holds 2 x 2 cells of each channel
+        return F.pixel_unshuffle(cells, 2).repeat(self.channels, 1, 1).permute(1, 2, 0)
+
+    def tiles(self, ops: Ops, pixels: int, largest: int | None) -> list[int | None]:
+        smaller: list[int | None] = [tile for tile in TILES if tile < min(largest or pixels, pixels**0.5)]
+        # The largest tensor has twice the first level's channels, and a rim.
+        too_large = largest is None and 2.1 * pixels * self.widths[0] * ops.dtype.itemsize > ops.device.largest
+        return smaller if too_large and smaller else [largest if pixels else None, *smaller]
+
+    def work(self, ops: Ops, pixels: int, tile: int | None) -> int:
+        """The widest block holds about six pictures of the first level's channels."""
+        size, cells = ops.dtype.itemsize, pixels // (self.patch // 2) ** 2
+        attention = 10 * cells * self.widths[-1] * size + min(SCORES, 6 * cells**2)
+        pixel = self.widths[0] * (6 * size + 12 * (not ops.fused))
+        if tile is None:
+            return max(attention, pixels * pixel)
+        strips = min(3 * pixels, 2 * tiling.RESIDENT_TILES * tile**2) * self.widths[0] * size
+        return max(attention, strips + min(pixels, 2 * tile**2) * pixel, 32 * pixels)
 
     def _layer(self, table: Table, prefix: str = "") -> Layer:
         return self.checkpoint.layer(table, prefix, bias=True)
@@ -125,15 +135,15 @@ class Vae:
         return self._layer(table, prefix) | shortcut
 
     def _middle(self, half: str, d: int) -> list[Layer]:
-        stages = [self._resnet(f"{half}.mid_block.resnets.{i}.", d, d) for i in range(2)]
+        blocks = [self._resnet(f"{half}.mid_block.resnets.{i}.", d, d) for i in range(2)]
         if self.checkpoint.config.get("mid_block_add_attention", True):
             table: Table = {
                 "norm": {"group_norm": (d,)},
                 "qkv": {"to_q": (d, d), "to_k": (d, d), "to_v": (d, d)},
                 "attention_out": {"to_out.0": (d, d)},
             }
-            stages.insert(1, self._layer(table, f"{half}.mid_block.attentions.0."))
-        return stages
+            blocks.insert(1, self._layer(table, f"{half}.mid_block.attentions.0."))
+        return blocks
 
     def _last(self, half: str, inputs: int, outputs: int) -> Layer:
         return self._layer(
@@ -142,28 +152,28 @@ class Vae:
 
     def _encoder(self) -> list[Layer]:
         d, moments = self.widths[0], 2 * self.channels
-        stages = [self._conv("in", "encoder.conv_in", 3, d)]
+        blocks = [self._conv("in", "encoder.conv_in", 3, d)]
         for level, width in enumerate(self.widths):
             if level:
-                stages.append(self._conv("down", f"encoder.down_blocks.{level - 1}.downsamplers.0.conv", d, d))
+                blocks.append(self._conv("down", f"encoder.down_blocks.{level - 1}.downsamplers.0.conv", d, d))
             for i in range(self.depth):
-                stages.append(self._resnet(f"encoder.down_blocks.{level}.resnets.{i}.", d, width))
+                blocks.append(self._resnet(f"encoder.down_blocks.{level}.resnets.{i}.", d, width))
                 d = width
-        stages += [*self._middle("encoder", d), self._last("encoder", d, moments)]
+        blocks += [*self._middle("encoder", d), self._last("encoder", d, moments)]
         if self.checkpoint.config.get("use_quant_conv", True):
-            stages[-1] |= self._conv("mix", "quant_conv", moments, moments, 1)
-        return stages
+            blocks[-1] |= self._conv("mix", "quant_conv", moments, moments, 1)
+        return blocks
 
     def _decoder(self, widths: tuple[int, ...]) -> list[Layer]:
         d = widths[-1]
-        stages = [self._conv("in", "decoder.conv_in", self.channels, d), *self._middle("decoder", d)]
+        blocks = [self._conv("in", "decoder.conv_in", self.channels, d), *self._middle("decoder", d)]
         if self.checkpoint.config.get("use_post_quant_conv", True):
-            stages[0] |= self._conv("unmix", "post_quant_conv", self.channels, self.channels, 1)
+            blocks[0] |= self._conv("unmix", "post_quant_conv", self.channels, self.channels, 1)
         for level, width in enumerate(reversed(widths)):
-            # Upsampling joins the next resnet's stage, so a tiled run never stores the largest tensor of all.
+            # Upsampling joins the next resnet's block, so a tiled run never stores the largest tensor of all.
             up = self._conv("up", f"decoder.up_blocks.{level - 1}.upsamplers.0.conv", d, d) if level else {}
             up = {name: fold_upsampling(weight) for name, weight in up.items()}
             for i in range(self.depth + 1):
-                stages.append(up | self._resnet(f"decoder.up_blocks.{level}.resnets.{i}.", d, width))
+                blocks.append(up | self._resnet(f"decoder.up_blocks.{level}.resnets.{i}.", d, width))
                 d, up = width, {}
-        return [*stages, self._last("decoder", d, 3)]
+        return [*blocks, self._last("decoder", d, 3)]

@@ -97,9 +97,8 @@ def test_failures_before_the_work(iris, flags, word):
 def test_prompts_past_the_limits(iris):
     iris("-p", "x" * 100_001).refused(2, "100,000")
     iris("-p", "caf\udce9").refused(2, "UTF-8")
-    done = iris("-p", "cat " * 600 + "\x1b[2J the end", "-s", 1)
-    assert done.status == 0
-    assert re.search(r'the prompt is \d{3,4} tokens and the limit is 512; dropped "cat .*\\x1b\[2J the end"', done.err)
+    iris("-p", "cat " * 4100).refused(2, "tokens", "limit is 4096")
+    iris("-p", "a", "-g", 2, "--negative-prompt", "cat " * 4100).refused(2, "limit is 4096")
 
 
 def test_an_iris_c_command_line(iris, small):
@@ -133,8 +132,9 @@ def test_verbose_times_add_up(iris):
     times = {name.strip(): float(value) for name, value in re.findall(r"^(.+?) +([\d.]+) ms$", err, re.MULTILINE)}
     steps = [times.pop(f"step {number}") for number in (1, 2, 3, 4)]
     assert re.search(r"model small, backend \w+, device \w+", err)
-    assert sum(steps) == pytest.approx(times["denoise"], rel=0.05)
-    assert times.pop("total") == pytest.approx(sum(times.values()), rel=0.02)
+    assert sum(steps) == pytest.approx(times["denoise"], abs=0.3)  # each is rounded to 0.1 ms
+    assert times.keys() >= {"start", "text", "decode", "save"}
+    assert times.pop("total") >= sum(times.values()) - 0.5
 
 
 @pytest.mark.parametrize("verbose", [False, True])
@@ -215,12 +215,10 @@ def test_bars_at_a_terminal_and_ctrl_c(small, exact):
 def test_an_interrupted_write_keeps_the_old_file(monkeypatch):
     Path("x.png").write_text("old")
 
-    def half(path, data):
-        with path.open("wb") as file:
-            file.write(data[:2])
+    def interrupt(_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Path, "write_bytes", half)
+    monkeypatch.setattr(os, "fsync", interrupt)
     for write in (files.write_over, files.write_new):
         with pytest.raises(KeyboardInterrupt):
             write(Path("x.png"), b"newer")

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from iris_cli import IrisError, Request
-from iris_cli.cli.shell.language import COMMANDS, Command, Draw, parse
+from iris_cli.cli.shell.language import COMMANDS, Command, Default, Draw, parse
 from iris_cli.images.formats import read_record
 
 
@@ -34,11 +34,14 @@ from iris_cli.images.formats import read_record
         ("$1$3 $ 64x64 both", Draw("both", (64, 64), (1, 3, None))),
         ("64x64 $2 it", Draw("it", (64, 64), (2,))),
         ("!explore 3 $1 a cat 64x80", Draw("a cat", (64, 80), (1,), 3)),
-        ("! SEED  -1", Command("seed", -1)),
+        ("! SEED  -1", Command("seed", Default)),
         ("!power 1.5", Command("power", 1.5)),
         ("!load 'my cat.png'", Command("load", "my cat.png")),
         (r"!load my\ cat\ \(2\).png", Command("load", "my cat (2).png")),
-        ("!save out/", Command("save", "out/")),
+        ("!save out/", Command("save", ("out/", False))),
+        ("!save --overwrite my cat.png", Command("save", ("my cat.png", True))),
+        ("!sampler DPM++ 2M", Command("sampler", "dpmpp-2m")),
+        ("!vae_tile_size default", Command("vae-tile-size", Default)),
         ("!exit", Command("quit")),
     ],
 )
@@ -51,7 +54,7 @@ def test_the_language(line, meaning):
     [
         ("!sead 1", "did you mean !seed"),
         ("!", "!help"),
-        ("!steps 257", "0 to 256"),
+        ("!steps 257", "1 to 256"),
         ("!guidance nan", "a number"),
         ("!size 512", "512x512"),
         ("9000x512 a cat", "4096"),
@@ -59,6 +62,8 @@ def test_the_language(line, meaning):
         ("!explore 3", "a prompt"),
         ("!load", "FILE"),
         ("!linear on", "no argument"),
+        ("a cat --ar 16:9", "--ar"),
+        ("!seed 1.024", "whole number"),
         ("$1", "prompt is missing"),
         ("$" * 17 + " all", "16"),
         ("x" * 100_001, "100,000"),
@@ -198,6 +203,6 @@ def test_at_a_terminal(small, exact, tmp_path):
         finally:
             process.kill()
             os.close(leader)
-    assert sorted(tmp_path.glob("iris-*/*"))[1:] == [Path(path)]
+    assert sorted(tmp_path.glob("iris-*/*")) == [Path(path)]
     assert read_record(Path(path))["settings"]["seed"] == 41
     assert "+512x512 a cat" in history.read_text()

@@ -174,7 +174,7 @@ def test_workers_that_fail(exact):
         for request in requests:
             ((_, wait),) = cluster.draw([Job(request, Path("a.png"))], False)
             try:
-                yield wait().file()
+                yield wait(print).file()
             except IrisError as error:
                 yield str(error)
 

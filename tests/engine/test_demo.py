@@ -66,10 +66,10 @@ def test_a_photo_can_be_made_to_tile(demo):
 
 
 def test_long_axes_are_periodic_and_short_ones_get_a_margin(demo, monkeypatch):
-    scenes, velocity = [], demo._model.velocity
-    monkeypatch.setattr(demo._model, "velocity", lambda *given: scenes.append(given[-1]) or velocity(*given))
+    seen, predictor = [], demo._model.predictor
+    monkeypatch.setattr(demo._model, "predictor", lambda *given: seen.append(given[-1]) or predictor(*given))
     demo.generate(Request("red dots", width=512, height=64, steps=1, circular_x=True, circular_y=True))
-    assert [(s.rows, s.cols, s.wrap) for s in scenes] == [(4 + 2 * circular.MARGIN, 32, Wrap(x=True))]
+    assert [(s.rows, s.cols, s.wrap) for s in seen] == [(4 + 2 * circular.MARGIN, 32, Wrap(x=True))]
 
 
 def test_tiled_decoding(demo):
@@ -83,6 +83,7 @@ def test_diffusers_draws_the_same_in_f32(reference):
     assert min(map(psnr, draw(Pipeline("demo", dtype="f32"), MIXED, rng="torch"), reference)) >= 60
 
 
+@pytest.mark.slow  # diffusers takes minutes in bf16 on a processor without it
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_bf16_is_no_further_from_f32_than_diffusers(reference, backend):
     ours = draw(Pipeline("demo", backend=backend, dtype="bf16"), MIXED, rng="torch")

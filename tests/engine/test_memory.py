@@ -33,7 +33,11 @@ def opened(folder, backend="cpu", dtype="f32", **options):
 @pytest.mark.parametrize("family", ["klein", "zimage", "flux3"])
 def test_no_plan_changes_the_latent(made, latents, backend, family):
     inputs = [] if family == "zimage" else [photo(64, 64)]
-    requests = [Request("a dog", width=64, height=64, steps=2, seed=2, guidance=2, inputs=inputs), CAT, CAT]
+    requests = [
+        Request("a dog", width=64, height=64, steps=2, seed=2, guidance=1 if family == "flux3" else 2, inputs=inputs),
+        CAT,
+        CAT,
+    ]
     roomy, plans = opened(made(family)[0], backend), set()
     roomy.generate(requests[0])
     sizes = limits(roomy)
@@ -62,7 +66,7 @@ def test_streaming_packed_weights_with_loras(small, latents, backend, quantize):
     tight = opened(small, backend, "bf16", max_memory=limits(roomy)[0], **options)
     for _ in range(3):  # a GPU streams from the files, then while pinning, then from pinned memory
         tight.generate(CAT)
-    streamed = [slot for slot in tight._placement.plain.blocks if slot.kept is None]
+    streamed = [slot for slot in tight._placement.networks["transformer"].blocks if slot.kept is None]
     assert {slot.pinned is not None for slot in streamed} == {backend == "cuda"}
     torch.testing.assert_close(latents[1:], latents[:1] * 3, rtol=0, atol=0)
 
@@ -142,7 +146,7 @@ def test_the_cpu_decodes_what_the_device_cannot(small, monkeypatch):
         pipeline.generate(CAT)
     pipeline._placement.on_host = False  # as on a GPU
     assert psnr(pipeline.generate(CAT, events.append).image, want) >= 60
-    assert "the CPU decodes" in notices(events, "memory")[-1]
+    assert "the CPU decodes" in notices(events, "fallback")[-1]
 
 
 def test_cancelling_a_streamed_image_leaves_the_pipeline_whole(small, latents):

@@ -107,14 +107,16 @@ def test_download_resume_and_offline_use(hub):
 def test_a_lone_file_fetches_only_the_other_parts(hub, small, exact):
     transformer = foreign.convert(foreign.read(small, "transformer"), foreign.BFL)
     tensors = {f"model.diffusion_model.{name}": each for name, each in transformer.items()}
-    foreign.write(tensors | {f"vae.{name}": each for name, each in foreign.read(small, "vae").items()}, "mine.sft")
-    Path("cut.sft").write_bytes(Path("mine.sft").read_bytes()[:-1])
+    foreign.write(
+        tensors | {f"vae.{name}": each for name, each in foreign.read(small, "vae").items()}, "flux-2-klein-4b.sft"
+    )
+    Path("cut.sft").write_bytes(Path("flux-2-klein-4b.sft").read_bytes()[:-1])
     assert "truncated" in hub.iris("-d", "cut.sft", "-p", "a cat").stderr
     assert hub.requests == []
     done = hub.iris(
-        "-d", "mine.sft", "-p", "a cat", "-s", 1, "-S", 1, "--dtype", "f32", "--device", "cpu", "-o", "a.png"
+        "-d", "flux-2-klein-4b.sft", "-p", "a cat", "-s", 1, "-S", 1, "--dtype", "f32", "--device", "cpu", "-o", "a.png"
     )
-    assert "distilled klein-4b; if it is a base model, add --base" in done.stderr
+    assert "for a distilled model, by its name" in done.stderr
     assert [name for name in fetched(hub) if not name.endswith("config.json")] == [
         "model_index.json",
         "text_encoder/model.safetensors",

@@ -13,7 +13,7 @@ from PIL import Image, ImageCms
 from iris_cli import IrisError, Request
 from iris_cli.engine.generation import Generation
 from iris_cli.images import canvas
-from iris_cli.images.pictures import read_mask, read_picture
+from iris_cli.images.pictures import read_picture
 
 
 def saved(image, name, **options):
@@ -96,7 +96,7 @@ def test_what_is_not_a_whole_picture_is_refused(iris):
 
 def framed(**settings):
     notes = []
-    return canvas.frame(Request(**settings), canvas.Limits(1024, 16, 1024 * 1024), notes.append), " ".join(notes)
+    return canvas.make_canvas(Request(**settings), canvas.Limits(1024, 16, 1024 * 1024), notes.append), " ".join(notes)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def framed(**settings):
 )
 def test_every_change_of_framing_is_said(source, settings, size, words):
     frame, notes = framed(init=Image.new("RGB", source), **settings)
-    assert frame.size == frame.init.size == size
+    assert frame.size == frame.drawn_size == size
     assert words in notes if words else not notes
 
 
@@ -131,10 +131,9 @@ def test_the_canvas_round_trip_keeps_the_picture_and_its_seams(width, height, wr
     y, x = np.mgrid[:height, :width]
     wave = 128 + 60 * np.sin(x * 2 * np.pi / width) + 60 * np.sin(y * 2 * np.pi / height)
     image = Image.fromarray(wave.round().astype(np.uint8)).convert("RGB")
-    frame, _ = framed(width=width, height=height, circular_x=wrap_x, circular_y=wrap_y)
-    canvas = frame.to_canvas(image)
-    assert canvas.width % 16 == canvas.height % 16 == 0
-    assert np.abs(np.asarray(frame.finish(canvas), int) - image).max() <= (2 if wrap_x or wrap_y else 0)
+    frame, _ = framed(init=image, circular_x=wrap_x, circular_y=wrap_y)
+    assert frame.init.width % 16 == frame.init.height % 16 == 0
+    assert np.abs(np.asarray(frame.finish(frame.init), int) - image).max() <= (2 if wrap_x or wrap_y else 0)
 
 
 def test_strength_runs_from_the_picture_to_none_of_it(exact, oracle):
@@ -147,7 +146,7 @@ def test_strength_runs_from_the_picture_to_none_of_it(exact, oracle):
     with torch.no_grad():
         z = oracle.vae.encode(oracle.image_processor.preprocess(source)).latent_dist.mode()
         rebuilt = oracle.image_processor.postprocess(oracle.vae.decode(z).sample)[0]
-    scores = [psnr(image(init=source, strength=strength), rebuilt) for strength in (0, 0.1, 0.4, 0.75)]
+    scores = [psnr(image(init=source, strength=strength), rebuilt) for strength in (1e-9, 0.1, 0.4, 0.75)]
     assert scores[0] >= 60
     assert scores == sorted(scores, reverse=True)
     assert image(init=source, strength=1) == image()
@@ -172,13 +171,13 @@ def test_the_latent_outside_a_mask_ends_as_the_pictures_own(exact, monkeypatch):
     )
     mask = Image.new("L", (64, 64))
     mask.paste(255, (9, 24, 10, 33))
-    for settings in ({"strength": 0}, {"mask": mask}):
+    for settings in ({"strength": 1e-9}, {"mask": mask}):
         exact.generate(Request("a cat", init=photo(64, 64), steps=2, **settings))
     assert ((latents[0] - latents[1]).abs().amax(2) > 1e-4).nonzero().tolist() == [[3, 1], [4, 1]]
 
 
 def test_useless_masks_are_refused():
-    with pytest.raises(IrisError, match="no white"):
-        read_mask(Image.new("L", (8, 8)))
+    with pytest.raises(IrisError, match="repaint nothing"):
+        framed(init=photo(64, 64), mask=Image.new("L", (64, 64)))
     with pytest.raises(IrisError, match="one shape"):
         framed(init=photo(64, 64), mask=Image.new("L", (64, 128), 255))

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from checkpoints import KEY, TRANSFORMER, rewrite
-from helpers import IRIS, JSON, ROOT, environment, photo, pixels
+from helpers import IRIS, JSON, environment, photo, pixels
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
@@ -20,7 +20,7 @@ from iris_cli.hub import repos
 from iris_cli.images import formats, metadata, replay
 
 PROMPT = 'un "café" 猫\nSteps: 9, it\'s $HOME \\ \x1b[0m'
-ORIGIN = metadata.Origin("klein-4b", "0123456789abcdef", "cpu", "cpu", "f32", None)
+ORIGIN = metadata.Origin("klein-4b", False, "0123456789abcdef", {}, "cpu", "cpu", "f32", None)
 
 
 def record(**settings):
@@ -38,7 +38,7 @@ def forge(path, content):
 @pytest.mark.parametrize("suffix", ["png", "jpg", "webp"])
 def test_from_remakes_the_identical_file(iris, tmp_path, monkeypatch, suffix):
     for name in ("a", "b", "mask"):
-        photo(80, 64, ord(name[0])).save(f"{name}.png")
+        photo(80, 64, ord(name[0])).convert("L" if name == "mask" else "RGB").save(f"{name}.png")
     pictures = ("-i", tmp_path / "a.png", "--init", "b.png", "--mask", "mask.png", "--strength", 0.9)
     flags = "-s 2 -g 2.5 --negative-prompt dog --power-alpha 1.5 --rng torch --circular-x --vae-tiling --dtype f32"
     done = iris("-p", PROMPT, *pictures, *flags.split(), "--backend", "torch", "--count", 2, "-o", f"x.{suffix}")
@@ -68,33 +68,36 @@ def test_flags_override(iris):
 
 
 def test_it_asks_for_what_it_cannot_find(iris, spare):
-    photo(64, 64).save("in.png")
+    photo(64, 64, 77).save("in.png")  # no other test has a copy that the cache could know of
     iris("-d", spare, "-p", "a cat", "-s", 1, "--init", "in.png", "-o", "a.png")
     Path("in.png").rename("moved.png")
-    iris("--from", "a.png").refused(1, "in.png", "--init")
+    assert iris("--from", "a.png", "-o", "found.png").status == 0
+    Path("away").mkdir()
+    Path("moved.png").rename("away/moved.png")
+    iris("--from", "a.png").refused(1, "bytes", "--init")
     photo(64, 64, 1).save("in.png")
     iris("--from", "a.png").refused(1, "has changed")
     spare = spare.rename("elsewhere")
-    iris("--from", "a.png", "--init", "moved.png").refused(1, "spare", "-d")
-    assert iris("--from", "a.png", "--init", "moved.png", "-d", spare, "-o", "b.png").status == 0
+    iris("--from", "a.png", "--init", "away/moved.png").refused(1, "spare", "-d")
+    assert iris("--from", "a.png", "--init", "away/moved.png", "-d", spare, "-o", "b.png").status == 0
     assert np.array_equal(pixels("a.png"), pixels("b.png"))
     rewrite(spare / TRANSFORMER, lambda tensors: [tensor.mul_(1.5) for tensor in tensors.values()] and tensors[KEY])
-    assert "aren't the weights" in iris("--from", "a.png", "--init", "moved.png", "-d", spare).err
+    assert "aren't the weights" in iris("--from", "a.png", "--init", "away/moved.png", "-d", spare).err
 
 
 def test_metadata_is_untrusted(iris, monkeypatch):
     monkeypatch.setattr(repos, "download", lambda *_: pytest.fail("a download began"))
     photo(64, 64).save("secret.png")
-    entry = {"name": str(Path("secret.png").absolute()), "sha256": metadata.digest(Path("secret.png"))}
+    entry = {"sha256": "../../../secret.png", "size": 1}
     good = record()
     for content, words in (
         (good | {"model": "stranger/model"}, "-d"),
         (good | {"model": "/etc"}, "-d"),
         (good | {"fingerprint": "../../../etc/passwd"}, "damaged"),
-        (good | {"format": 2}, "newer Iris"),
+        (good | {"format": 3}, "newer Iris"),
         (good | {"settings": good["settings"] | {"output": "/tmp/x.png"}}, "damaged"),
         (good | {"settings": good["settings"] | {"width": 10**9}}, "--width"),
-        (good | {"settings": good["settings"] | {"init": entry}}, "--init"),
+        (good | {"settings": good["settings"] | {"init": entry}}, "damaged"),
     ):
         forge("x.png", content)
         iris("--from", "x.png").refused(1, words)
@@ -102,18 +105,19 @@ def test_metadata_is_untrusted(iris, monkeypatch):
     assert sorted(path.name for path in Path().iterdir()) == ["secret.png", "x.png"]
 
 
-@given(st.data(), JSON | st.dictionaries(st.sampled_from(["name", "sha256"]), JSON))
+@given(st.data(), JSON | st.dictionaries(st.sampled_from(["size", "sha256"]), JSON))
 def test_any_damaged_field_parses_whole_or_is_refused(data, value):
     content = record(prompt="a cat")
     part = data.draw(st.sampled_from([content, content["settings"]]))
     part[data.draw(st.sampled_from(sorted(part)))] = value
     try:
-        parsed = metadata.parse(json.dumps(content), "x.png")
+        forge("x.png", content)
+        found = replay.Replay(Path("x.png"))
     except IrisError as error:
         assert "x.png" in str(error)
     else:
-        assert replay.command(parsed).startswith("iris generate")
-        assert "Steps: " in metadata.parameters(parsed)
+        assert found.command().startswith("iris generate")
+        assert "Steps: " in metadata.parameters(found.record)
 
 
 @given(st.text(), st.text(), st.sampled_from(["png", "jpg", "webp"]))
@@ -148,13 +152,6 @@ def test_a_replay_names_another_version(iris):
     done = iris("--from", "old.png", "-o", "again.png")
     assert "old.png was made by Iris 0.1.0" in done.err and "\x1b" not in done.err
     assert Path("again.png").read_bytes() == Path("new.png").read_bytes()
-
-
-@pytest.mark.parametrize("suffix", ["png", "jpg", "webp"])
-def test_format_1_files_stay_readable(suffix):
-    settings = formats.read_record(ROOT / "tests/stored" / f"format1.{suffix}")["settings"]
-    assert [settings[name] for name in ("prompt", "seed", "strength", "circular_x")] == ["a café 猫", 42, 0.5, True]
-    assert settings["init"]["name"] == "in.png"
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from iris_cli.jobs.batch import cells
 from iris_cli.jobs.batch.reader import BatchFile
 from iris_cli.jobs.batch.rows import Batch
 from iris_cli.jobs.destination import Destination
+from iris_cli.request import override
 
 
 def rows(name, content):
@@ -26,7 +28,7 @@ def rows(name, content):
 
 
 def checked(name, content):
-    batch = Batch(BatchFile(name, io.BytesIO(content)), {}, 1, Destination("out"))
+    batch = Batch(BatchFile(name, io.BytesIO(content)), partial(override, {}), 1, Destination("out"))
     batch.check(print)
     return batch
 
@@ -38,7 +40,8 @@ def seeds(folder):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_text_is_literal(encoding, end):
-    prompts = ["it's a \"cat", "a dog --seed 3", "--prompted café", "#1 fan, 猫\u2028too", '{"prompt": "x"}']
+    prompts = ["it's a \"cat", "a dog -- in oils", "--prompted café", "#1 fan, 猫\u2028too", '{"scene": "x"}']
+    prompts += ["mask, gold, tile", "a {red|blue} hat", "[concept art] a fox", '"Hello" on a sign', "seed: a sprout"]
     text = end.join(["# a comment", "", *prompts, "  ", ""])
     assert rows("x.txt", text.encode(encoding)) == [{"prompt": prompt} for prompt in prompts]
 
@@ -47,7 +50,7 @@ def test_a1111_lines():
     line = '--prompt a "red  cat" here --negative_prompt "dog" --steps 3 --cfg_scale 2.5 --seed -1 --tiling true'
     assert rows("x.txt", f"{line} --batch_size 2 --n_iter 3 --sampler_name Euler --restore_faces false") == [
         {"prompt": "a red  cat here", "negative_prompt": "dog", "steps": 3, "guidance": 2.5, "seed": -1}
-        | {"circular": True, "count": 6}
+        | {"circular": True, "count": 6, "sampler": "euler"}
     ]
 
 
@@ -96,7 +99,7 @@ def test_a_lone_column_keeps_its_commas():
         ("x.txt", b"\n# nothing\n", "no prompts"),
         ("x.txt", b"x" * 2**21, "line 1: the line is over"),
         ("x.txt", b"a\n--prompt it's\n", "line 2: no closing quotation"),
-        ("x.txt", b"--prompt a --sampler_name DDIM", "nothing like --sampler_name DDIM"),
+        ("x.txt", b"--prompt a --sampler_name DDIM", "not 'DDIM'"),
         ("x.txt", b"--prompt a --steps", "'--steps'"),
         ("x.csv", b"a cat,3\n", "no header"),
         ("x.csv", b"prompt,sead\n", "did you mean seed"),
@@ -107,7 +110,7 @@ def test_a_lone_column_keeps_its_commas():
         ("x.csv", b"prompt,seed\n,1\n", "no prompt"),
         ("x.csv", b"prompt,seed,Seed\na,1,2\n", "twice"),
         ("x.csv", b"prompt,init\na,gone.png\n", "line 2: there is no picture"),
-        ("x.jsonl", b'{"prompt": "a"}\n{"prompt": "b", "steps": 1.5}', "line 2: steps is '1.5'"),
+        ("x.jsonl", b'{"prompt": "a"}\n{"prompt": "b", "steps": 1.5}', "line 2: --steps must be a whole number"),
         ("x.jsonl", b'{"prompt": "a", "guidance": NaN}', "must be a number"),
         ("x.jsonl", b'{"prompt": "a", "model": "b"}', "'model' isn't a setting"),
         ("x.json", b'[\n{"prompt": "a"}\n]', "one whole object on each line"),

@@ -36,7 +36,7 @@ from iris_cli import IrisError, Request, Result, extras
 from iris_cli.images.formats import encode, read_record
 from iris_cli.jobs import wire
 from iris_cli.model_settings import ModelSettings
-from iris_cli.request import SETTINGS
+from iris_cli.request import SETTINGS, InputFile
 from iris_cli.server import client, middleware, routes, serving
 from iris_cli.server import openai as fields
 from iris_cli.server.protocol import MAX_BODY
@@ -48,9 +48,9 @@ QUICK = {"prompt": "a cat", "steps": 1, "seed": 1}
 class Served:
     """A server on a thread of this process."""
 
-    def __init__(self, setup, key):
+    def __init__(self, setup, key, **defaults):
         self.listener = serving.listen("127.0.0.1", 0, key)
-        self.port, self.server = self.listener.getsockname()[1], serving.open_server(setup, key, print, print)
+        self.port, self.server = self.listener.getsockname()[1], serving.open_server(setup, defaults, key, print, print)
         self.url, self.middleware = f"http://127.0.0.1:{self.port}", self.server.config.app
         self.middleware.log = lambda line: None
         self.thread = threading.Thread(target=self.server.run, args=[[self.listener]])
@@ -126,7 +126,9 @@ def test_openai_generations_and_models(served, exact):
         assert same(image.b64_json, exact.generate(request))
     reply = served.openai.images.generate(prompt="cat " * 600, output_format="JPG", quality="auto", user="me")
     assert picture(reply.data[0].b64_json).format == "JPEG"
-    assert "the limit is 512" in reply.notices[0]
+    assert reply.notices == []
+    reply = served.openai.images.generate(prompt="a cat", size="70x64", extra_body={"circular": True, "steps": 1})
+    assert "resampling" in reply.notices[0]
 
 
 def test_openai_edits(served, exact):
@@ -271,7 +273,7 @@ def test_the_command_gives_the_same_files_and_words(both, iris, served):
     photo(90, 70).save("in/é.png")
     Image.new("L", (45, 35), 255).save("mask.png")
     here, there = both(
-        *("-p", "a cat", "-S", 3, "-s", 2, "--count", 2, "--linear", "--circular-x", "--json", "-W", 80),
+        *("-p", "a cat", "-S", 3, "-s", 2, "--count", 2, "--linear", "--circular-x", "--json", "-W", 99),
         *("-i", "in/é.png", "--init", "in/é.png", "--mask", "mask.png"),
     )
     assert contents("here") == contents("there") != {}
@@ -362,14 +364,12 @@ NAMES = [*SETTINGS, *fields.HARMLESS, "n", "size", "model", "output_format"]
 def test_any_body_gives_a_request_or_a_message(body, noise):
     body = json.dumps({"prompt": "a"} | body).encode()
     for data, translate in ((body, dict), (body, lambda body: fields.read(body, "m").wire_request), (noise, dict)):
-        with tempfile.TemporaryDirectory() as folder:
-            try:
-                request = wire.Received(translate(routes.read_json(data)), folder).request
-            except (IrisError, HTTPException) as error:
-                assert str(error).isprintable()
-            else:
-                paths = (*request.inputs, request.init, request.mask, request.embeddings)
-                assert all(path is None or path.parent == Path(folder) for path in paths)
+        try:
+            request = wire.unpack(translate(routes.read_json(data)))
+        except (IrisError, HTTPException) as error:
+            assert str(error).isprintable()
+        else:
+            assert all(isinstance(file, InputFile) for file in request.files())
 
 
 PART = b'--b\r\nContent-Disposition: form-data; name="%s"%s\r\n\r\n'
@@ -387,14 +387,14 @@ def test_any_form_without_a_picture_is_refused_with_a_reason(served, body, param
 
 @given(st.text(), st.integers(0, 2**63 - 1), st.floats(0, 100), st.lists(st.binary(), max_size=3))
 def test_a_request_survives_its_journey(prompt, seed, guidance, files):
-    with tempfile.TemporaryDirectory() as here, tempfile.TemporaryDirectory() as there:
+    with tempfile.TemporaryDirectory() as here:
         paths = [Path(here, f"{index}.png") for index in range(len(files))]
         for path, data in zip(paths, files, strict=True):
             path.write_bytes(data)
         request = Request(prompt, seed=seed, guidance=guidance, inputs=paths)
-        arrived = wire.Received(json.loads(json.dumps(wire.pack(request))), there).request
+        arrived = wire.unpack(json.loads(json.dumps(wire.pack(request))))
         assert replace(arrived, inputs=paths) == request
-        assert [path.read_bytes() for path in arrived.inputs] == files
+        assert [file.data for file in arrived.inputs] == files
 
 
 def test_mixed_requests_from_eight_clients(served):
@@ -402,7 +402,7 @@ def test_mixed_requests_from_eight_clients(served):
         served.settle()
         served.ask("/iris/generate", {"steps": 0})
         gc.collect()
-        return sum(type(each) in (Result, wire.Received, asyncio.Queue) for each in gc.get_objects())
+        return sum(type(each) in (Result, InputFile, asyncio.Queue) for each in gc.get_objects())
 
     before = kept()
     assert len(soak(served.url, 36)) == 12

@@ -13,8 +13,11 @@ from helpers import SHARED
 from safetensors.torch import load_file, save_file
 
 from iris_cli import Pipeline, Request
+from iris_cli.kernels.contract import FLAT
 from iris_cli.kernels.quant.formats import FORMATS
+from iris_cli.models.families.stages import Workload
 from iris_cli.models.loading.checkpoint import Weights
+from iris_cli.models.sampling.passes import Conditioning, run_passes
 
 TRANSFORMER = "transformer/diffusion_pytorch_model.safetensors"
 
@@ -116,3 +119,17 @@ def placed(ops, weights):
         return {name: ops.place(weight) for name, weight in layer.items()}
 
     return Weights(place(weights.stem), [place(block) for block in weights.blocks])
+
+
+def velocity(model, ops, text, latent, sigma, target):
+    """One pass of the transformer, over a grid of 3 x 5 tokens."""
+    stages = model.stages(ops, Workload(512, 15, 15 * 256))
+
+    def enter(name):
+        return placed(ops, *stages[name].weights)
+
+    weights, conditioning = (
+        enter("transformer"),
+        Conditioning(model.refine_text(ops, enter, ops.upload(text)), 3, 5, FLAT),
+    )
+    return run_passes([model.predictor(ops, weights.stem, conditioning)(latent, sigma, target)], weights.blocks)[0]

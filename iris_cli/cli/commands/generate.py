@@ -1,4 +1,4 @@
-"""`iris generate`. Its flags follow from the declared settings, and cli/run.py does the work."""
+"""`iris generate`. Its flags follow from the declared settings, and cli/generate_run.py does the work."""
 
 import sys
 from typing import Any
@@ -20,7 +20,7 @@ def generate(flags: dict[str, Any]) -> int:
         return int(shell.callback(**flags))
     options = Options.from_flags(flags)
 
-    from iris_cli.cli.run import run
+    from iris_cli.cli.generate_run import run
 
     return run(options)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from iris_cli.cli.flags import command
+from iris_cli.cli.flags import DEFAULTS, command
 from iris_cli.cli.options import SERVER, DisplayOptions
 from iris_cli.extras import require
 from iris_cli.model_settings import ModelSettings
@@ -14,7 +14,7 @@ OWN = {
 }
 
 
-@command(declared(ModelSettings), OWN)
+@command(declared(ModelSettings), DEFAULTS, OWN)
 def serve(flags: dict[str, Any]) -> int:
     """Keep a model warm for `iris generate --server` and for clients of OpenAI's images API."""
     model = ModelSettings(**take(ModelSettings, flags))
@@ -26,7 +26,7 @@ def serve(flags: dict[str, Any]) -> int:
     key = protocol.api_key()
     with serving.listen(flags.pop("host", "127.0.0.1"), flags.pop("port", 8000), key) as listener:
         with Display(DisplayOptions()) as display:
-            server = serving.open_server(model, key, display, display.say)
+            server = serving.open_server(model, flags, key, display, display.say)
         print(serving.url_of(listener), flush=True)
         server.run([listener])
     return 0

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from iris_cli.cli.flags import describe
 from iris_cli.cli.options import DisplayOptions
 from iris_cli.errors import UsageError
+from iris_cli.jobs.batch.guess import foreign_option
 from iris_cli.request import MAX_INPUTS, MAX_PROMPT, MIN_SIDE, WRITTEN
 from iris_cli.settings import File, Setting, Switch, declared
 
@@ -54,6 +55,11 @@ def _path(text: str) -> str:
     return os.path.expanduser(text)  # noqa: PTH111, as Path would drop a folder's last /
 
 
+def _save(text: str) -> tuple[str | None, bool]:
+    path = re.sub(r"^--overwrite(\s+|$)|\s+--overwrite$", "", text)
+    return _path(path) or None, path != text
+
+
 def _explore(text: str) -> Draw:
     count, *rest = text.split(maxsplit=1)
     if not (count.isascii() and count.isdigit() and len(count) < 9 and 1 <= int(count) <= MAX_EXPLORE and rest):
@@ -91,14 +97,14 @@ COMMANDS |= {
     "power": COMMANDS["power-alpha"]._replace(about=SETTINGS["power"].help),
     "size": Syntax("[WxH]", _size, "The size of new images. An edit keeps its first picture's."),
     "explore": Syntax("N PROMPT", _explore, "Make N images, each with the next seed."),
-    "save": Syntax("[PATH]", _path, "Copy the latest image to a file or folder, or to a new name here."),
+    "save": Syntax("[--overwrite] [PATH]", _save, "Copy the latest image to a file or folder, or to a new name here."),
     "load": Syntax("FILE", _path, "Make a picture the latest image, to edit it."),
     "help": Syntax("", None, "Print this."),
     "quit": Syntax("", None, "Leave. So does Ctrl-D, while Ctrl-C cancels only the image."),
 }
 ALIASES = {"exit": "quit", "showsteps": "show-steps"}
 HELP = "\n".join(
-    f"  {usage:<26}{about}"
+    f"  {usage:<28}{about}"
     for usage, about in (
         ("PROMPT", "Make an image. Each gets a number, from 1."),
         ("512x512 PROMPT", "Make it at this size, which may come last instead."),
@@ -163,4 +169,6 @@ def _draw(text: str) -> Draw:
         raise UsageError("the prompt is missing; write what to draw after the size or the images")
     if size is None and (size := _inline_size(last := text.rsplit(maxsplit=1)[-1])):
         text = text.removesuffix(last).rstrip()
+    if option := foreign_option(text):
+        raise UsageError(f"{option!r} would be drawn as text; leave it out, or use a command of !help")
     return Draw(text, size, tuple(references))

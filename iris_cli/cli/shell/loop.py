@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter, WordCompleter
@@ -19,35 +20,27 @@ from iris_cli.cli.shell.language import COMMANDS, Command, parse
 from iris_cli.cli.shell.session import Session
 from iris_cli.engine.loading import open_pipeline
 from iris_cli.errors import IrisError, UsageError, first_line
-from iris_cli.events import Event, Notice
+from iris_cli.events import Notice
 from iris_cli.jobs.destination import Destination
 from iris_cli.jobs.executor import LocalExecutor
 from iris_cli.model_settings import ModelSettings
+from iris_cli.request import Request
 
 
-class Watcher:
-    """The pipeline's callback. Ctrl-C cancels from here, between blocks, where it leaves the pipeline in order."""
+@contextmanager
+def listening(session: Session) -> Iterator[None]:
+    """Ctrl-C cancels an image at its next event, between blocks, where it leaves the pipeline in order."""
 
-    def __init__(self, display: Display) -> None:
-        self.display, self.interrupted = display, False
-
-    def __call__(self, event: Event) -> None:
-        if self.interrupted:
+    def interrupt(*_: object) -> None:
+        if session.interrupted:  # a second one doesn't wait
             raise KeyboardInterrupt
-        self.display(event)
+        session.interrupted = True
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        def interrupt(*_: object) -> None:
-            if self.interrupted:  # a second one doesn't wait
-                raise KeyboardInterrupt
-            self.interrupted = True
-
-        self.interrupted, before = False, signal.signal(signal.SIGINT, interrupt)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, before)
+    session.interrupted, before = False, signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 class Completions(Completer):
@@ -61,18 +54,19 @@ class Completions(Completer):
         return names.get_completions(document, complete_event)
 
 
-def run(setup: ModelSettings, output: str | None, verbose: bool) -> int:
+def run(model: ModelSettings, defaults: dict[str, Any], output: str | None, overwrite: bool, verbose: bool) -> int:
+    Request(**defaults)
     destination, typed = Destination(output), sys.stdin.isatty()
     display = Display(DisplayOptions(verbose=verbose, show=sys.stderr.isatty(), zoom=1))
     if destination.file:
         raise UsageError("the shell's -o is a folder for all its images; end the name in /")
     if output:
         destination.prepare()
-    watcher = Watcher(display)
     with display:
-        executor = LocalExecutor(open_pipeline(setup, watcher))
+        executor = LocalExecutor(open_pipeline(model, display))
     destination = destination if output else Destination(tempfile.mkdtemp(prefix="iris-") + "/")
-    session, failed = Session(executor, display, destination), False
+    session, failed = Session(executor, display, destination, defaults, overwrite), False
+    display.begin(executor.origin)
     display.say(f"{executor.origin.model} on {executor.origin.device}; images go to {destination.folder}")
     if typed:
         display.say("Type a prompt, or !help.")
@@ -81,7 +75,7 @@ def run(setup: ModelSettings, output: str | None, verbose: bool) -> int:
             if (line := parse(text)) == Command("quit"):
                 break
             if line:
-                with watcher.listening() if typed else nullcontext(), display:
+                with listening(session) if typed else nullcontext(), display:
                     session.do(line)
         except KeyboardInterrupt:
             if not typed:

@@ -9,23 +9,33 @@ from iris_cli import files
 from iris_cli.cli.display import Display
 from iris_cli.cli.shell.language import HELP, Command, Default, Draw
 from iris_cli.errors import UsageError
-from iris_cli.images import formats
-from iris_cli.images.pictures import read_picture
+from iris_cli.events import Event, Notice
+from iris_cli.images import formats, inputs, saving
+from iris_cli.images.metadata import Record, is_composite
+from iris_cli.images.pictures import check_files, read_original, read_picture
 from iris_cli.jobs.destination import Destination
 from iris_cli.jobs.executor import Executor, Job
 from iris_cli.jobs.runner import Runner, Saved
-from iris_cli.request import SCHEDULES, Request, nth_seed, override, random_seed
+from iris_cli.request import SCHEDULES, InputFile, Request, nth_seed, override, random_seed
 
 THE_MODELS = "the model's"
 
 
 class Session:
-    def __init__(self, executor: Executor, display: Display, destination: Destination) -> None:
-        self.executor, self.display, self.destination = executor, display, destination
-        self.fields: dict[str, Any] = {}  # the settings in force
-        self.images: list[Path] = []  # $1, $2 and so on
+    def __init__(
+        self, executor: Executor, display: Display, destination: Destination, fields: dict[str, Any], overwrite: bool
+    ) -> None:
+        self.executor, self.display, self.destination, self.overwrite = executor, display, destination, overwrite
+        self.fields = fields  # the settings in force
+        self.images: list[Path | InputFile] = []  # $1, $2 and so on. A loaded picture stays in memory
+        self.record: Record = {}  # of the last image that was made
+        self.interrupted = False
         self.images_done, self.clear, self.error = display.images_done, display.clear, display.error  # as a Reporter
-        self.loaded: set[Path] = set()
+
+    def __call__(self, event: Event) -> None:
+        if self.interrupted and not isinstance(event, Notice):
+            raise KeyboardInterrupt
+        self.display(event)
 
     def do(self, line: Draw | Command) -> None:
         if isinstance(line, Draw):
@@ -33,25 +43,26 @@ class Session:
         elif line.name == "help":
             self.display.write(HELP)
         elif line.name == "save":
-            self._save(line.value)
+            self._save(*line.value or (None, False))
         elif line.name == "load":
             self._load(Path(line.value))
         else:
             self.display.say(self._set(*line))
 
-    def _image(self, number: int | None) -> Path:
+    def _image(self, number: int | None) -> Path | InputFile:
         if not self.images:
             raise UsageError("there is no image yet; type a prompt, or !load a picture")
         if number is not None and not 1 <= number <= len(self.images):
             raise UsageError(f"there is no image ${number}; they run from $1 to ${len(self.images)}")
         return self.images[(number or 0) - 1]
 
-    def _add(self, path: Path) -> None:
-        self.images.append(path)
+    def _add(self, image: Path | InputFile) -> None:
+        self.images.append(image)
         self.display.say(f"that is ${len(self.images)}")
 
     def saved(self, image: Saved) -> None:
         self.display.saved(image)
+        self.record = image.drawn.record
         self._add(image.path)
 
     def _draw(self, line: Draw) -> None:
@@ -72,26 +83,37 @@ class Session:
         Runner(self.executor, self, self.display.options.show_steps).run(jobs, line.copies, time.perf_counter())
 
     def _load(self, source: Path) -> None:
-        """A copy is kept, so that its number means this picture whatever becomes of the file."""
-        image, name = read_picture(source), self.destination.numbered(len(self.images) + 1, source.stem)
-        path = files.write_new(name.with_suffix(source.suffix), source.read_bytes())
-        self.loaded.add(path)
+        """Its number then means this picture whatever becomes of the file, and no copy of it is written anywhere."""
+        check_files(Request(init=source))
+        image = read_picture(file := inputs.read(source))
         if self.display.options.show:
             self.display.picture(image)
         self.display.say(f"loaded {source}, {image.width}x{image.height}")
-        self._add(path)
+        self._add(file)
 
-    def _save(self, where: str | None) -> None:
-        if (source := self._image(None)) in self.loaded:
+    def _save(self, where: str | None, overwrite: bool) -> None:
+        if isinstance(source := self._image(None), InputFile):
             raise UsageError("the latest image is one that you loaded; edit it first, with $ PROMPT")
-        record, destination = formats.read_record(source), Destination(where)
+        record, destination, level = self.record, Destination(where), self.fields.get("metadata")
         destination.prepare()
         path = destination.file or destination.single(record["settings"]["prompt"], record["settings"]["seed"])
-        data = formats.encode(read_picture(source), record, path)
+        image = read_original(source).image() if is_composite(record) else read_picture(source)
+        data = formats.encode(image, record, path, level)
+        saving.note_image(data, record, path, level)
         if destination.file:
+            reads = [*map(str, self.images), self.fields.get("init"), self.fields.get("mask")]
+            saving.check_replaceable(path, reads, overwrite or self.overwrite, "!save --overwrite FILE")
+            if kept := [
+                at
+                for at, each in enumerate(self.images[:-1])
+                if isinstance(each, Path) and files.identity(each) == files.identity(path)
+            ]:
+                self.images[kept[0]] = inputs.read(path)  # its number keeps its meaning
             files.write_over(path, data)
         else:
             path = files.write_new(path, data)
+        if loss := formats.loss(record, path):
+            self.display(Notice("output", loss))
         self.display.say(f"saved {path}")
 
     def _set(self, command: str, value: Any) -> str:
@@ -110,7 +132,8 @@ class Session:
             self.fields = override(fields, {name: value is None and fields.get("schedule") != name})
             return f"schedule: {self.fields.get('schedule') or THE_MODELS}"
         if value is Default or (name, value) == ("guidance", 0):
-            self.fields = {each: kept for each, kept in fields.items() if each not in names}
+            dropped = (*names, "power_alpha") if name == "schedule" else names
+            self.fields = {each: kept for each, kept in fields.items() if each not in dropped}
         elif name == "size" and value:
             self.fields = fields | dict(zip(names, value, strict=True))
         elif isinstance(getattr(Request, names[0]), bool):

@@ -46,6 +46,11 @@ def setting(name: str) -> str | None:
     return NAMES.get(plain(name))
 
 
+def is_comment(line: str) -> bool:
+    """Blank, a comment, or a Markdown fence."""
+    return bool(re.fullmatch(r"#?|# .*|```\w*", line.strip(), re.DOTALL))
+
+
 def unknown(name: str) -> UsageError:
     close = get_close_matches(name[:40].lower(), COLUMNS, 1)
     remedy = f"did you mean {close[0]}?" if close else "start its name with # to have it ignored"
@@ -92,9 +97,9 @@ def read_flags(cells: Iterable[tuple[str, Any]]) -> Flags:
 
 
 # AUTOMATIC1111's options that go by another name here, and those whose one listed value changes nothing.
-A1111_NAMES = {"cfg_scale": "guidance", "tiling": "circular"}
+A1111_NAMES = {"cfg_scale": "guidance", "tiling": "circular", "sampler_name": "sampler"}
+A1111_NAMES |= {"subseed": "variation_seed", "subseed_strength": "variation"}
 A1111_HARMLESS = {
-    "sampler_name": ("euler",),
     "restore_faces": ("false",),
     "do_not_save_samples": ("false",),
     "do_not_save_grid": ("true", "false"),
@@ -115,6 +120,8 @@ def read_a1111(line: str) -> Flags:
         end = 1
         while option in ("--prompt", "--negative_prompt") and end < len(words) and not words[end].startswith("--"):
             end += 1
+        if option[2:] in options:
+            raise UsageError(f"{option[:40]} is given twice; keep one")
         options[option[2:]], words = " ".join(words[:end]), words[end:]
 
     counts = [options.pop(name) for name in ("batch_size", "n_iter") if name in options]

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from iris_cli.errors import IrisError, UsageError, first_line
-from iris_cli.jobs.batch import cells
+from iris_cli.jobs.batch import cells, guess
+from iris_cli.jobs.batch.guess import Header
 
 MAX_LINE = 1 << 20  # characters
 TITLE_LINES = 50  # how far down a table's header may be
-ONE_COLUMN = "\x1f"  # a separator that never occurs, so that commas in a lone column are text
 
 
 class Row(NamedTuple):
@@ -27,16 +27,10 @@ class Row(NamedTuple):
     flags: Callable[[], cells.Flags]  # raises UsageError if the row is faulty
 
 
-class Header(NamedTuple):
-    line: int  # counted from 1
-    separator: str
-    names: list[str]
-
-
 class BatchFile:
     def __init__(self, name: str, copy: IO[bytes]) -> None:
-        self.piped, self.suffix, self.folder = name == "-", Path(name).suffix.lower(), Path(name).parent
-        self.name = "standard input" if self.piped else name
+        self.suffix, self.folder = Path(name).suffix.lower(), Path(name).parent
+        self.name = "standard input" if name == "-" else name
         copy.seek(0)
         encoding = json.detect_encoding(copy.read(4))  # UTF-8, or what a byte-order mark says
         self.text = io.TextIOWrapper(copy, encoding, errors="surrogateescape")
@@ -49,19 +43,23 @@ class BatchFile:
             raise self.fault(1, "this is an office document; save it as CSV or plain text")
         lines = self._lines()
         head = list(islice(lines, TITLE_LINES))
-        first = next((line.strip() for line in head if not _skipped(line)), "")
-        header = _find_header(head)
-        # A spreadsheet saves tables as .txt too, and a pipe has no name: there a header of several settings shows one.
-        if self.suffix in (".csv", ".tsv") or (header and sum(map(bool, map(cells.setting, header.names))) > 1):
+        filled = [(number, line.strip()) for number, line in enumerate(head, 1) if not cells.is_comment(line)]
+        as_json = self.suffix in (".jsonl", ".ndjson", ".json")
+        header = None if as_json or any(line.startswith("{") for _, line in filled[:1]) else guess.find_header(head)
+        # A spreadsheet saves tables as .txt too, and a pipe has no name. There the header has to show a table.
+        if self.suffix in (".csv", ".tsv") or (header and guess.is_header(head[header.line - 1])):
             if header is None:
                 raise self.fault(1, "no header row has a `prompt` column; add one, or name a plain list .txt")
+            if line := guess.title_like_data(header, head):
+                raise self.fault(
+                    line,
+                    f"this row is above the header (line {header.line}); move that up, or start a title with `# `",
+                )
             return self._table(header, chain(head[header.line :], lines))
-        as_json = self.suffix in (".jsonl", ".ndjson", ".json") or (
-            self.piped and first.startswith("{") and '"prompt"' in first
-        )
-        read = _json_row if as_json else _text_row
-        numbered = enumerate(chain(head, lines), 1)
-        return (Row(number, partial(read, line.strip())) for number, line in numbered if not _skipped(line))
+        if not as_json and guess.is_bare_table([line for _, line in filled]):
+            raise self.fault(filled[0][0], "this is a table, but no header row has a `prompt` column; add one")
+        read, numbered = _json_row if as_json else _text_row, enumerate(chain(head, lines), 1)
+        return (Row(number, partial(read, line.strip())) for number, line in numbered if not cells.is_comment(line))
 
     def _lines(self) -> Iterator[str]:
         self.text.seek(0)
@@ -89,7 +87,8 @@ class BatchFile:
         try:
             for values in reader:
                 filled = [value for value in values if value.strip()]
-                comment = len(filled) == 1 and _skipped(filled[0])
+                comment = len(filled) == 1 and cells.is_comment(filled[0])
+                comment |= all(re.fullmatch(r"\s*:?-{3,}:?\s*", value) for value in filled)  # a Markdown table's rule
                 if filled and not comment and [value.strip() for value in values] != header.names:
                     yield Row(line, partial(_table_row, header.names, values))
                 line = header.line + 1 + reader.line_num
@@ -109,23 +108,13 @@ def open_batch(name: str) -> Iterator[BatchFile]:
         yield BatchFile(name, copy)
 
 
-def _skipped(line: str) -> bool:
-    return bool(re.fullmatch(r"#?|# .*|```\w*", line.strip(), re.DOTALL))  # blank, a comment, or a Markdown fence
-
-
-def _find_header(lines: list[str]) -> Header | None:
-    for number, line in enumerate(lines, 1):
-        for separator in (ONE_COLUMN, ",", ";", "\t", "|"):
-            names = [
-                name.strip() for name in next(csv.reader([line[:4096]], delimiter=separator, skipinitialspace=True), [])
-            ]
-            if "prompt" in map(cells.setting, names) and (separator != ONE_COLUMN or "\t" not in line):
-                return Header(number, separator, names)
-    return None
-
-
 def _text_row(line: str) -> cells.Flags:
-    return cells.read_a1111(line) if line.split(maxsplit=1)[0] == "--prompt" else {"prompt": line}
+    if line.startswith("--") and "--prompt" in line.split():
+        return cells.read_a1111(line)
+    if guess.is_json_row(line):
+        return _json_row(line)
+    guess.check_literal(line)
+    return {"prompt": line}
 
 
 def _json_row(line: str) -> cells.Flags:

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from iris_cli.errors import IrisError
-from iris_cli.kernels.backends import xoshiro
 from iris_cli.kernels.backends.reference import TorchOps
 from iris_cli.kernels.backends.vulkan.adapters import adapters, describe
 from iris_cli.kernels.backends.vulkan.device import Limits, VulkanDevice, buffer_size, reporting_errors, spans
 from iris_cli.kernels.backends.vulkan.matmuls import DENSE, TILE, MatmulOps
 from iris_cli.kernels.contract import F32, Packed, Tensor, Weight
+from iris_cli.kernels.runtime import xoshiro
 from iris_cli.kernels.weights import Lora, Matrix
 
 QUERIES = 64  # a workgroup's rows, in attention.wgsl

@@ -1,24 +1,25 @@
 """FLUX.3 Image Klein: text, image and references each run their own blocks, then joint ones. All blocks are alike."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from iris_cli.kernels.contract import F32, Operand, Ops, Tensor, Update, columns
-from iris_cli.models.families.model import Conditioning, Model
+from iris_cli.models.families.model import Model
+from iris_cli.models.families.sources import Sources
+from iris_cli.models.families.stages import Stage, Workload
+from iris_cli.models.families.variant import Variant
 from iris_cli.models.loading.checkpoint import Layer, Table, Weights
-from iris_cli.models.loading.layout import Sources
 from iris_cli.models.positions import grid_table, timestep_embedding
-from iris_cli.models.sampling.samplers import Velocity
+from iris_cli.models.sampling.passes import Conditioning, Pass, Predict
 from iris_cli.models.text.qwen3 import Qwen3
-from iris_cli.models.vae.flux import Vae
+from iris_cli.models.vae.flux import FluxVae
 
 TEMPLATE = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
-TEXT_LENGTH = 8192
 MULTIPLE = 80  # the prompt is padded to it, and the transformer attends to the padding
 PAD_POSITION = 1  # of every padding token, inside the text encoder
 TAPS = range(4, 33, 4)
-SHIFT = 6.93
 PITCH = 0.5  # between neighbouring image tokens, on the rotary axes
 
 
@@ -48,13 +49,11 @@ def block_table(d: int, mlp: int, head: int, mode: str) -> Table:
 
 
 class Flux3(Model):
-    name = "FLUX.3"
-    shift = SHIFT
     license_note = "is under the FLUX Kommunity License, which limits commercial use"
 
     def __init__(self, sources: Sources) -> None:
         super().__init__(sources)
-        self.text, self.vae = Qwen3(self.parts["text_encoder"], TAPS), Vae(self.parts["vae"])
+        self.text, self.vae = Qwen3(self.parts["text_encoder"], TAPS, vision=True), FluxVae(self.parts["vae"])
         checkpoint = self.parts["transformer"]
         config = checkpoint.config
         self.heads, head = config.size("num_attention_heads", 24), config.size("attention_head_dim")
@@ -62,19 +61,20 @@ class Flux3(Model):
         self.mlp = int(d * config.number("mlp_ratio", 3.0))
         self.axes, self.theta = config.axes("axes_dims_rope", 4, head), config.number("rope_theta", 10000)
         self.eps, self.time_size = config.number("eps", 1e-6), config.size("timestep_channels", 256)
-        channels, self.distilled = config.size("in_channels", 128), bool(config.get("flow_map"))
+        channels, self.flow_map = config.size("in_channels", 128), bool(config.get("flow_map"))
+        self.variant = Variant(self.flow_map, "")  # its tensors leave no doubt
         config.require(cond_in_channels=channels)
-        self.fit(config.size("joint_attention_dim"), channels)
+        self.check_fit(config.size("joint_attention_dim"), channels)
 
         def blocks(mode: str, prefix: str, count: str = "num_layers") -> list[Layer]:
             table = block_table(d, self.mlp, head, mode)
             return [checkpoint.layer(table, f"{prefix}.{i}.") for i in range(config.size(count))]
 
         table = {
-            **mode_table("text", "txt", d, self.text_width),
+            **mode_table("text", "txt", d, self.text.output_width),
             **mode_table("image", "image", d, channels),
             **time_table("time", "timestep_embedder", d, self.time_size),
-            **(time_table("target", "target_timestep_embedder", d, self.time_size) if self.distilled else {}),
+            **(time_table("target", "target_timestep_embedder", d, self.time_size) if self.flow_map else {}),
             "last_modulation": {"norm_out.linear": (2 * d, d)},
             "out": {"proj_out": (channels, d)},
         }
@@ -85,19 +85,23 @@ class Flux3(Model):
         stem = checkpoint.layer(mode_table("references", "image_cond", d, channels))
         self.for_references = Weights(stem, blocks("references", "mode_blocks.image_cond"))
         checkpoint.finish()
-        self.open_tokenizer(TEMPLATE, TEXT_LENGTH)
+        self.open_tokenizer(TEMPLATE)
 
-    def defaults(self, distilled: bool) -> tuple[int, float]:
-        return (16, 1.0) if distilled else (50, 3.5)
+    def stages(self, ops: Ops, load: Workload) -> dict[str, Stage]:
+        stages = super().stages(ops, load)
+        if load.references:
+            stages["transformer"] = replace(stages["transformer"], weights=[self.for_references, self.transformer])
+        return stages
 
     def reference_pixels(self, count: int) -> int:
         return 2048 * 2048 if count == 1 else 1024 * 1024
 
     def encode_text(self, ops: Ops, weights: Weights, ids: Sequence[int]) -> Tensor:
-        padding = min(-len(ids) % MULTIPLE, TEXT_LENGTH - len(ids))
+        padding = min(-len(ids) % MULTIPLE, self.family.max_tokens - len(ids))
         return self.text.encode(ops, weights, ids, [self.tokenizer.pad] * padding, PAD_POSITION)
 
-    def velocity(self, ops: Ops, weights: Weights, text: Tensor, conditioning: Conditioning) -> Velocity:
+    def predictor(self, ops: Ops, stem: Layer, conditioning: Conditioning) -> Predict:
+        text = conditioning.text
         tables = [grid_table(((0,), (0,), (0,), range(len(text))), self.axes, self.theta)]
         for index, (rows, cols) in enumerate(conditioning.grids()):
             tables.append(grid_table(((0,), rows, cols, (-index,)), self.axes, self.theta, conditioning.wrap, PITCH))
@@ -108,18 +112,16 @@ class Flux3(Model):
             spans["references"] = slice(end, len(rope))
 
         embedded = ops.empty(len(rope), self.width, dtype=F32)  # all but the image's rows
-        ops.linear(text, weights.stem["text.embed"], embedded[:start])
+        ops.linear(text, stem["text.embed"], embedded[:start])
         for reference in conditioning.references:
             tokens = reference.flatten(0, 1)
             start, end = end, end + len(tokens)
-            ops.linear(
-                ops.copy(tokens, ops.empty(*tokens.shape)), weights.stem["references.embed"], embedded[start:end]
-            )
+            ops.linear(ops.copy(tokens, ops.empty(*tokens.shape)), stem["references.embed"], embedded[start:end])
 
-        def predict(latent: Tensor, sigma: float, target: float) -> Tensor:
+        def predict(latent: Tensor, sigma: float, target: float) -> Pass:
             x = ops.copy(embedded, ops.empty(*embedded.shape, dtype=F32))
-            ops.linear(ops.copy(latent, ops.empty(*latent.shape)), weights.stem["image.embed"], x[spans["image"]])
-            return self._forward(ops, weights, rope, spans, x, self._times(ops, weights.stem, sigma, target))
+            ops.linear(ops.copy(latent, ops.empty(*latent.shape)), stem["image.embed"], x[spans["image"]])
+            return self._forward(ops, stem, rope, spans, x, self._times(ops, stem, sigma, target))
 
         return predict
 
@@ -137,10 +139,8 @@ class Flux3(Model):
         ops.swiglu(times, None, times)
         return times
 
-    def _forward(
-        self, ops: Ops, weights: Weights, rope: Tensor, spans: dict[str, slice], x: Tensor, times: Tensor
-    ) -> Tensor:
-        stem, d = weights.stem, self.width
+    def _forward(self, ops: Ops, stem: Layer, rope: Tensor, spans: dict[str, slice], x: Tensor, times: Tensor) -> Pass:
+        d = self.width
 
         def modulation(time: Tensor, name: str) -> list[Tensor]:
             rows = stem[name].rows
@@ -150,7 +150,8 @@ class Flux3(Model):
             mode: modulation(times[:1] if mode == "image" else times[1:], f"{mode}.modulation") for mode in spans
         }
         pending: dict[str, Update] = {}
-        for w in weights.blocks:
+        for _ in range(len(self.transformer.blocks) + len(self.for_references.blocks) * ("references" in spans)):
+            w = yield
             name = next(name for name in (*spans, "all") if f"{name}.in" in w)
             rows = spans.get(name, slice(0, len(x)))
             parts = spans if name == "all" else {name: slice(None)}
@@ -180,6 +181,3 @@ class Flux3(Model):
         gated = ops.gated_linear(h, w["mlp_in"], ops.operand(len(h), self.mlp, w["mlp_out"]))
         ops.add(y, ops.linear(gated, w["mlp_out"]))
         return y
-
-
-load = Flux3

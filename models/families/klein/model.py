@@ -1,23 +1,23 @@
 """FLUX.2 klein: double-stream blocks, then single-stream blocks, over one buffer of text, image and reference rows."""
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from iris_cli.kernels.contract import F32, Operand, Ops, Tensor, Update, columns
-from iris_cli.models.families.model import Conditioning, Model
+from iris_cli.models.families.klein import LARGE
+from iris_cli.models.families.model import Model
+from iris_cli.models.families.sources import Sources
+from iris_cli.models.families.variant import telling_name, words
 from iris_cli.models.loading.checkpoint import Layer, Table, Weights
-from iris_cli.models.loading.config import Config
-from iris_cli.models.loading.layout import Sources, index_file
 from iris_cli.models.positions import grid_table, timestep_embedding
-from iris_cli.models.sampling.samplers import Velocity
+from iris_cli.models.sampling.passes import Conditioning, Pass, Predict
 from iris_cli.models.text.qwen3 import Qwen3
-from iris_cli.models.vae.flux import Vae
+from iris_cli.models.vae.flux import FluxVae
 
 TEMPLATE = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
-TEXT_LENGTH = 512  # every prompt is padded to it, and the transformer attends to the padding
+TEXT_LENGTH = 512  # a shorter prompt is padded to it, and the transformer attends to the padding
 TAPS = (9, 18, 27)
 REFERENCE_TIME = 10  # reference n sits at n times this on the first rotary axis
 
@@ -65,11 +65,9 @@ def single_table(d: int, mlp: int, head: int) -> Table:
 
 
 class Klein(Model):
-    name = "FLUX.2 klein"
-
     def __init__(self, sources: Sources) -> None:
         super().__init__(sources)
-        self.text, self.vae = Qwen3(self.parts["text_encoder"], TAPS), Vae(self.parts["vae"])
+        self.text, self.vae = Qwen3(self.parts["text_encoder"], TAPS), FluxVae(self.parts["vae"])
         checkpoint = self.parts["transformer"]
         config = checkpoint.config
         config.require(patch_size=1, guidance_embeds=False)
@@ -79,9 +77,9 @@ class Klein(Model):
         self.axes, self.theta = config.axes("axes_dims_rope", 4, head), config.number("rope_theta", 2000)
         self.eps, self.time_size = config.number("eps", 1e-6), config.size("timestep_guidance_channels", 256)
         channels = config.size("in_channels")
-        self.fit(config.size("joint_attention_dim"), channels)
+        self.check_fit(config.size("joint_attention_dim"), channels)
 
-        stem = checkpoint.layer(stem_table(d, channels, self.text_width, self.time_size))
+        stem = checkpoint.layer(stem_table(d, channels, self.text.output_width, self.time_size))
         blocks = [
             checkpoint.layer(table(d, mlp, head), f"{prefix}.{i}.")
             for prefix, table, count in (
@@ -95,31 +93,28 @@ class Klein(Model):
             if both := block.pop("in", None):
                 block["qkv"], block["mlp_in"] = both.take(range(3 * d)), both.take(range(3 * d, both.rows))
         self.transformer = Weights(stem, blocks)
-        self.open_tokenizer(TEMPLATE, TEXT_LENGTH)
-        folder = sources.folder
-        self.distilled = bool(Config(index_file(folder)).get("is_distilled")) if folder else sources.distilled
-        if "transformer" in sources.replaced and re.search(r"(?<![a-z])kv(?![a-z])", checkpoint.path.name.lower()):
+        self.open_tokenizer(TEMPLATE)
+        if "kv" in words(telling_name(checkpoint.path)):
             self.no_references = "klein KV edits in a way that Iris lacks; use --init in place of -i, or plain klein"
-        self.shift, self.size = self.scheduler_shift(may_vary=True), self.parts["vae"].config.size("sample_size", 1024)
-        if d == 4096:  # the 9B models; a folder carries no other sign of its licence
+        self.read_scheduler(may_vary=True)
+        self.size = self.parts["vae"].config.size("sample_size", 1024)
+        if d == LARGE:  # a folder carries no other sign of its licence
             self.license_note = "is for non-commercial use only, under the FLUX Non-Commercial License"
-
-    def defaults(self, distilled: bool) -> tuple[int, float]:
-        return (4, 1.0) if distilled else (50, 4.0)
 
     def encode_text(self, ops: Ops, weights: Weights, ids: Sequence[int]) -> Tensor:
         return self.text.encode(ops, weights, ids, [self.tokenizer.pad] * (TEXT_LENGTH - len(ids)))
 
-    def velocity(self, ops: Ops, weights: Weights, text: Tensor, conditioning: Conditioning) -> Velocity:
+    def predictor(self, ops: Ops, stem: Layer, conditioning: Conditioning) -> Predict:
+        text = conditioning.text
         tables = [grid_table(((0,), (0,), (0,), range(len(text))), self.axes, self.theta)]
         for index, (rows, cols) in enumerate(conditioning.grids()):
             tables.append(
                 grid_table(((REFERENCE_TIME * index,), rows, cols, (0,)), self.axes, self.theta, conditioning.wrap)
             )
         rope = ops.upload(torch.cat(tables), F32)
-        embedded = ops.linear(text, weights.stem["text_in"], ops.empty(len(text), self.width, dtype=F32))
+        embedded = ops.linear(text, stem["text_in"], ops.empty(len(text), self.width, dtype=F32))
         references = [reference.flatten(0, 1) for reference in conditioning.references]
-        return lambda latent, sigma, _: Forward(self, ops, rope).run(weights, embedded, latent, references, sigma)
+        return lambda latent, sigma, _: Forward(self, ops, rope).run(stem, embedded, latent, references, sigma)
 
 
 class Stream(NamedTuple):
@@ -135,8 +130,8 @@ class Forward:
         self.model, self.ops, self.rope = model, ops, rope
         self.x = ops.empty(len(rope), model.width, dtype=F32)
 
-    def run(self, weights: Weights, text: Tensor, latent: Tensor, references: list[Tensor], sigma: float) -> Tensor:
-        ops, stem = self.ops, weights.stem
+    def run(self, stem: Layer, text: Tensor, latent: Tensor, references: list[Tensor], sigma: float) -> Pass:
+        ops = self.ops
         time = ops.upload(timestep_embedding(1000 * sigma, self.model.time_size))
         for name in ("time_in", "time_out"):
             time = ops.linear(time, stem[name])
@@ -159,14 +154,15 @@ class Forward:
         ]
         pending: list[tuple[slice, Update | None]] = [(stream.rows, None) for stream in streams]
         image = slice(len(text), len(text) + len(latent))
-        for number, w in enumerate(weights.blocks, 1):
+        for left in reversed(range(len(self.model.transformer.blocks))):
+            w = yield
             if "out" not in w:
                 pending = self.double(w, streams, [update for _, update in pending])
                 continue
             h = ops.operand(len(self.x), self.model.width, w["qkv"])
             for rows, update in pending:
                 self.norm(rows, h[rows], update, shift, scale)
-            rows = image if number == len(self.model.transformer.blocks) else slice(None)  # no others leave the last
+            rows = slice(None) if left else image  # only the image's rows leave the last block
             pending = [(rows, Update(self.single(w, h, rows), gate))]
 
         update = pending[-1][1]  # of the rows from the image's first on
@@ -214,6 +210,3 @@ class Forward:
         attended = ops.attention(q[rows], k, v, self.model.heads)
         both = ops.gated_linear(h[rows], w["mlp_in"], ops.operand(len(attended), d + mlp, w["out"]), attended)
         return ops.linear(both, w["out"])
-
-
-load = Klein

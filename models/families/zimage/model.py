@@ -1,33 +1,33 @@
 """Z-Image: image and caption rows are refined apart, then run together through one stack of blocks."""
 
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import torch
 
 from iris_cli.kernels.contract import F32, Operand, Ops, Tensor, Update, Weight, columns
-from iris_cli.models.families.model import Conditioning, Model
+from iris_cli.kernels.weights import Lora
+from iris_cli.models.families.model import Model
+from iris_cli.models.families.sources import Sources
+from iris_cli.models.families.stages import Stage, Workload
 from iris_cli.models.loading.checkpoint import Layer, Table, Weights
-from iris_cli.models.loading.layout import Sources
+from iris_cli.models.loading.lora import LoraSet
 from iris_cli.models.positions import grid_table, timestep_embedding
-from iris_cli.models.sampling import noise, schedules
-from iris_cli.models.sampling.samplers import Velocity
+from iris_cli.models.sampling import noise
+from iris_cli.models.sampling.passes import Conditioning, Pass, Predict
 from iris_cli.models.text.qwen3 import Qwen3
-from iris_cli.models.vae.flux import Vae
+from iris_cli.models.vae.flux import FluxVae
 
 TEMPLATE = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
-TEXT_LENGTH = 512
 MULTIPLE = 32  # image and caption are each padded to it with a learned token, which is attended to
 HEAD_EPS, LAST_EPS = 1e-5, 1e-6
-TURBO_SHIFT, BASE_SHIFT = 3.0, 6.0
 # Real weights overflow f16 in these two matmuls. An RMS norm follows each, so their inputs can be scaled down freely.
 F16_SCALES = {"attention_out": 1 / 16, "mlp_out": 1 / 128}
 
 
-def stem_table(d: int, patch: int, text: int, time: int, modulated: Iterable[str]) -> Table:
+def stem_table(d: int, patch: int, time: int, modulated: Iterable[str]) -> Table:
     return {
         "image_in": {"all_x_embedder.2-1": (d, patch)},
-        "text_in": {"cap_embedder.1": (d, text)},
         "time_in": {"t_embedder.mlp.0": (1024, 256)},
         "time_out": {"t_embedder.mlp.2": (time, 1024)},
         "modulation": {f"{block}.adaLN_modulation.0": (4 * d, time) for block in modulated},  # one matmul a step
@@ -52,14 +52,11 @@ def block_table(d: int, mlp: int, head: int) -> Table:
 
 
 class ZImage(Model):
-    name = "Z-Image"
-    no_references = "Z-Image takes no references; use --init in place of -i, or a klein model"
-
     def __init__(self, sources: Sources) -> None:
         super().__init__(sources)
         encoder, checkpoint = self.parts["text_encoder"], self.parts["transformer"]
         self.text = Qwen3(encoder, [encoder.config.size("num_hidden_layers", least=2) - 1])
-        self.vae = Vae(self.parts["vae"])
+        self.vae = FluxVae(self.parts["vae"])
         config = checkpoint.config
         self.width, self.heads = d, heads = config.size("dim"), config.size("n_heads")
         config.require(all_patch_size=[2], all_f_patch_size=[1], qk_norm=True, n_kv_heads=heads, siglip_feat_dim=None)
@@ -67,87 +64,94 @@ class ZImage(Model):
         self.axes, self.theta = config.axes("axes_dims", 3, d // heads), config.number("rope_theta")
         self.eps, self.time_scale = config.number("norm_eps"), config.number("t_scale")
         patch = 4 * config.size("in_channels")
-        self.fit(config.size("cap_feat_dim"), patch)
+        self.check_fit(config.size("cap_feat_dim"), patch)
 
         self.refiners = config.size("n_refiner_layers")
         counts = {"context_refiner": self.refiners, "noise_refiner": self.refiners, "layers": config.size("n_layers")}
         names = (f"{prefix}.{i}" for prefix, count in counts.items() for i in range(count))
         blocks = {name: checkpoint.layer(block_table(d, self.mlp, d // heads), f"{name}.") for name in names}
         modulated = list(blocks)[self.refiners :]
-        stem = checkpoint.layer(stem_table(d, patch, self.text_width, time, modulated), bias=True)
-        stem |= checkpoint.layer({"text_norm": {"cap_embedder.0": (self.text_width,)}})
-        for ours, theirs in (("image_pad", "x_pad_token"), ("text_pad", "cap_pad_token")):
-            stem[ours] = Weight((checkpoint.tensor(theirs, (1, d))[0],))
+        stem = checkpoint.layer(stem_table(d, patch, time, modulated), bias=True)
+        caption = checkpoint.layer({"in": {"cap_embedder.1": (d, self.text.output_width)}}, bias=True)
+        caption |= checkpoint.layer({"norm": {"cap_embedder.0": (self.text.output_width,)}})
+        for layer, name in ((stem, "x_pad_token"), (caption, "cap_pad_token")):
+            layer["pad"] = Weight((checkpoint.tensor(name, (1, d))[0],))
         # Its patches run row, column, channel, and it predicts minus the velocity. Both fold into two small layers.
-        order, first, last = torch.arange(patch).view(4, -1).T.flatten(), stem["image_in"], stem["out"]
+        self.order = order = torch.arange(patch).view(4, -1).T.flatten()
+        first, last = stem["image_in"], stem["out"]
         assert last.bias is not None
-        stem["image_in"] = Weight((first.merged()[:, order],), first.bias)
-        stem["out"] = Weight((-last.merged()[order],), -last.bias[order])
+        stem["image_in"] = replace(first, parts=(first.parts[0].float()[:, order],))
+        stem["out"] = replace(last, parts=(-last.parts[0].float()[order],), bias=-last.bias[order])
 
         checkpoint.finish()
-        self.transformer = Weights(stem, list(blocks.values()))
-        self.open_tokenizer(TEMPLATE, TEXT_LENGTH)
-        # Only the scheduler's shift tells the two apart. iris.c's download has no scheduler, and is always Turbo.
-        self.shift = self.scheduler_shift(may_vary=False) or (TURBO_SHIFT if sources.distilled else BASE_SHIFT)
-        self.distilled = self.shift == TURBO_SHIFT
+        self.caption_refiner = Weights(caption, list(blocks.values())[: self.refiners])
+        self.transformer = Weights(stem, [blocks[name] for name in modulated])
+        self.open_tokenizer(TEMPLATE)
+        self.read_scheduler(may_vary=False)
 
-    def defaults(self, distilled: bool) -> tuple[int, float]:
-        return (8, 1.0) if distilled else (50, 5.0)  # its makers' scale of 4 counts from 0, and ours from 1
+    def overlay(self, layer: Layer, loras: LoraSet) -> dict[str, tuple[Lora, ...]]:
+        """Those of the two folded layers are folded in the same way."""
+        found = super().overlay(layer, loras)
+        for name in found.keys() & {"image_in", "out"}:
+            change = torch.zeros(layer[name].data.shape)
+            for lora in found[name]:
+                lora.add_to(change.T, torch.eye(change.shape[1]))
+            same = torch.eye(len(self.order))
+            found[name] = (Lora(same, -change[self.order]) if name == "out" else Lora(change[:, self.order], same),)
+        return found
 
-    def sigmas(self, steps: int, tokens: int, base: bool = False) -> list[float]:
-        if base and "transformer" in self.sources.replaced:  # the folder's shift is that of other weights
-            return schedules.shifted(steps, BASE_SHIFT)
-        return super().sigmas(steps, tokens)
+    def stages(self, ops: Ops, load: Workload) -> dict[str, Stage]:
+        text, encoder, *rest = super().stages(ops, load).items()
+        work, refined = self.transformer_work(ops, load.text_tokens), 4 * load.passes * load.text_tokens * self.width
+        refiner = Stage(
+            "caption refiner", [self.caption_refiner], "image", ops, lambda _: work, refined, quantizable=True
+        )
+        return dict([text, encoder, ("refiner", refiner), *rest])
 
     def noise(self, ops: Ops, rng: str, seed: int, rows: int, cols: int) -> Tensor:
-        return ops.patchify(noise.draw(ops, rng, seed, 2 * rows, 2 * cols, self.vae.channels))
+        return ops.patchify(noise.draw(ops, rng, seed, 2 * rows, 2 * cols, self.vae.token_width // 4))
 
     def encode_text(self, ops: Ops, weights: Weights, ids: Sequence[int]) -> Tensor:
         return self.text.encode(ops, weights, ids)
 
-    def velocity(self, ops: Ops, weights: Weights, text: Tensor, conditioning: Conditioning) -> Velocity:
-        stem, padded = weights.stem, len(text) + -len(text) % MULTIPLE
-        image = grid_table(((padded + 1,), *conditioning.grids()[0]), self.axes, self.theta, conditioning.wrap)
+    def refine_text(self, ops: Ops, enter: Callable[[str], Weights], text: Tensor) -> Tensor:
+        weights, padded = enter("refiner"), len(text) + -len(text) % MULTIPLE
+        stem, wide = weights.stem, ops.copy(text, ops.empty(*text.shape, dtype=F32))
+        h = ops.norm(wide, ops.empty(*text.shape), self.eps, center=False, weight=stem["norm"].data)
+        x = _embed(ops, h, stem["in"], stem["pad"], ops.empty(padded, self.width, dtype=F32))
+        rope, update = ops.upload(self._caption_rope(padded), F32), None
+        for w in weights.blocks:
+            update = self._block(ops, w, x, rope, [None] * 4, update)
+        self._apply(ops, x, update)
+        return x
+
+    def _caption_rope(self, rows: int) -> Tensor:
+        return grid_table((range(1, rows + 1), (0,), (0,)), self.axes, self.theta)
+
+    def predictor(self, ops: Ops, stem: Layer, conditioning: Conditioning) -> Predict:
+        text = conditioning.text
+        image = grid_table(((len(text) + 1,), *conditioning.grids()[0]), self.axes, self.theta, conditioning.wrap)
         origin = grid_table(((0,), (0,), (0,)), self.axes, self.theta).expand(-len(image) % MULTIPLE, -1)
-        caption = grid_table((range(1, padded + 1), (0,), (0,)), self.axes, self.theta)
-        rope = ops.upload(torch.cat([image, origin, caption]), F32)
-
-        wide = ops.copy(text, ops.empty(*text.shape, dtype=F32))
-        h = ops.norm(wide, ops.empty(*text.shape), self.eps, center=False, weight=stem["text_norm"].data)
-        embedded = _embed(ops, h, stem["text_in"], stem["text_pad"], ops.empty(padded, self.width, dtype=F32))
-        refined = False
-
-        def predict(latent: Tensor, sigma: float, target: float) -> Tensor:
-            nonlocal refined
-            blocks = iter(weights.blocks)
-            update = None
-            for w in islice(blocks, self.refiners):  # the caption's refiners don't depend on the step
-                if not refined:
-                    update = self._block(ops, w, embedded, rope[-padded:], [None] * 4, update)
-            self._apply(ops, embedded, update)
-            refined = True
-            return self._forward(ops, stem, blocks, rope, embedded, latent, sigma)
-
-        return predict
+        rope = ops.upload(torch.cat([image, origin, self._caption_rope(len(text))]), F32)
+        return lambda latent, sigma, _: self._forward(ops, stem, rope, text, latent, sigma)
 
     def _apply(self, ops: Ops, x: Tensor, update: Update | None) -> None:
         """Add an update that no block's norm is going to."""
         if update is not None:
             ops.norm(x, ops.empty(*x.shape), self.eps, center=False, update=update)
 
-    def _forward(
-        self, ops: Ops, stem: Layer, blocks: Iterable[Layer], rope: Tensor, text: Tensor, latent: Tensor, sigma: float
-    ) -> Tensor:
+    def _forward(self, ops: Ops, stem: Layer, rope: Tensor, text: Tensor, latent: Tensor, sigma: float) -> Pass:
         d, count, split = self.width, len(latent), len(rope) - len(text)
         time = ops.linear(ops.upload(timestep_embedding(self.time_scale * (1 - sigma), 256)), stem["time_in"])
         time = ops.linear(ops.swiglu(time, None, time), stem["time_out"])
         vectors = ops.linear(time, stem["modulation"], ops.empty(1, stem["modulation"].rows, dtype=F32))
         x = ops.empty(len(rope), d, dtype=F32)
-        _embed(ops, ops.copy(latent, ops.empty(*latent.shape)), stem["image_in"], stem["image_pad"], x[:split])
+        _embed(ops, ops.copy(latent, ops.empty(*latent.shape)), stem["image_in"], stem["pad"], x[:split])
         ops.copy(text, x[split:])
 
         update = None
-        for index, w in enumerate(blocks):
+        for index in range(len(self.transformer.blocks)):
+            w = yield
             rows = slice(split if index < self.refiners else None)
             if index == self.refiners:
                 self._apply(ops, x[:split], update)
@@ -198,6 +202,3 @@ def _embed(ops: Ops, h: Operand, weight: Weight, pad: Weight, out: Tensor) -> Te
     if len(out) > len(h):
         ops.copy(pad.data, out[len(h) :])
     return out
-
-
-load = ZImage

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from checkpoints import TRANSFORMER, hollow_copy, placed, rewrite
+from checkpoints import TRANSFORMER, hollow_copy, placed, rewrite, velocity
 from helpers import BACKENDS, SHARED, needs_shared, photo, pixels, relative_error
 from measure import psnr
 from PIL import Image
@@ -16,7 +16,7 @@ from random_model import load_diffusers
 from iris_cli import IrisError, Pipeline, Request
 from iris_cli.kernels.backends import open_backend
 from iris_cli.kernels.contract import FLAT
-from iris_cli.models.families.model import Conditioning, open_model
+from iris_cli.models.families.model import open_model
 from iris_cli.models.families.zimage import model as zimage
 from iris_cli.models.text.tokenizer import Tokenizer
 from iris_cli.models.vae import tiling
@@ -40,18 +40,18 @@ def theirs(oracle, prompt, **options):
 def test_zimage_networks(made, backend):
     (folder, oracle), ops = made("zimage"), open_backend(backend, None, "f32", print)
     model, (text,) = open_model(folder), oracle._encode_prompt("a red cat")
-    got = model.encode_text(ops, placed(ops, model.text.weights), model.tokenizer.encode("a red cat").ids)
+    got = model.encode_text(ops, placed(ops, model.text.weights), model.tokenizer.encode("a red cat"))
     assert relative_error(got, text) <= 1e-4
 
     latent = torch.randn(6, 10, 16)
     want = -oracle.transformer([latent.permute(2, 0, 1)[:, None]], torch.tensor([0.4]), [text]).sample[0][:, 0]
-    velocity = model.velocity(ops, placed(ops, model.transformer), ops.upload(text), Conditioning(3, 5, FLAT))
-    got = ops.unpatchify(velocity(ops.patchify(ops.upload(latent)).flatten(0, 1), 0.6, 0.0).view(3, 5, -1))
+    got = velocity(model, ops, text, ops.patchify(ops.upload(latent)).flatten(0, 1), 0.6, 0.0)
+    got = ops.unpatchify(got.view(3, 5, -1))
     assert relative_error(got, want.permute(1, 2, 0)) <= 1e-4
 
     x, encoder = torch.randn(32, 48, 3), placed(ops, model.vae.encoder)
     want = (oracle.vae.encode(x.permute(2, 0, 1)[None]).latent_dist.mode()[0] - 0.1159) * 0.3611
-    got = model.vae.to_latent(ops, encoder, tiling.run(ops, model.vae, encoder, ops.upload(x), FLAT))
+    got = model.vae.encode(ops, encoder, ops.upload(x), FLAT, None)
     assert relative_error(ops.unpatchify(got), want.permute(1, 2, 0)) <= 1e-4
     got = tiling.run(ops, model.vae, placed(ops, model.vae.decoder), ops.upload(latent), FLAT)
     assert relative_error(got, oracle.vae.decode(latent.permute(2, 0, 1)[None]).sample[0].permute(1, 2, 0)) <= 1e-4
@@ -77,7 +77,7 @@ def test_flux3_networks(made, backend, distilled):
     model = open_model(folder)
     for prompt, length in (("a red cat", 80), ("é" * 45, 160)):
         text = Flux3TextEncoderStep._get_qwen3_vl_prompt_embeds(oracle.text_encoder, oracle.tokenizer, prompt)
-        got = model.encode_text(ops, placed(ops, model.text.weights), model.tokenizer.encode(prompt).ids)
+        got = model.encode_text(ops, placed(ops, model.text.weights), model.tokenizer.encode(prompt))
         assert len(got) == length
         assert relative_error(got, text[0]) <= 1e-4
 
@@ -87,8 +87,7 @@ def test_flux3_networks(made, backend, distilled):
     )
     target = torch.tensor([0.2]) if distilled else None
     want = oracle.transformer(tokens, text, torch.tensor([0.6]), *ids, target_timestep=target).sample[0]
-    velocity = model.velocity(ops, placed(ops, model.transformer), ops.upload(text[0]), Conditioning(3, 5, FLAT))
-    assert relative_error(velocity(ops.upload(tokens[0]), 0.6, 0.2), want) <= 1e-4
+    assert relative_error(velocity(model, ops, text[0], ops.upload(tokens[0]), 0.6, 0.2), want) <= 1e-4
 
 
 @pytest.mark.parametrize("distilled", [True, False])
@@ -98,7 +97,8 @@ def test_flux3_end_to_end(made, backend, distilled, references):
     pictures = [photo(*size, seed) for seed, size in enumerate(references)]
     both = ({} if pictures else {"width": 80, "height": 112}) | ({} if distilled else {"negative_prompt": "a dog"})
     want = theirs(oracle, "a cat", **both, **({"image": pictures} if pictures else {}))
-    assert psnr(ours(folder, backend, "a cat", inputs=pictures, **both), want) >= 60
+    its_defaults = {"shift": 6.93, "guidance": 1 if distilled else 3.5}  # ours are the maker's
+    assert psnr(ours(folder, backend, "a cat", inputs=pictures, **both, **its_defaults), want) >= 60
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_flux3_end_to_end(made, backend, distilled, references):
         ("zimage", True, (8, 1)),
         ("zimage", False, (50, 5)),
         ("flux3", True, (16, 1)),
-        ("flux3", False, (50, 3.5)),
+        ("flux3", False, (50, 4)),
     ],
 )
 def test_defaults(made, family, distilled, want):
@@ -153,6 +153,21 @@ def test_the_shared_features(iris, made, family):
     assert 25 < psnr(pixels("fp8.png"), pixels(flat)) < 60
 
 
+def test_flux3_follows_its_maker(iris, made):
+    distilled, base = made("flux3")[0], made("flux3", False)[0]
+    assert [Pipeline(folder).resolve(Request()).shift for folder in (distilled, base)] == [16, 16]
+    photo(64, 64).save("in.png")
+    for flags, word in (
+        (["-g", 2], "no guidance"),
+        (["--base"], "no guidance"),
+        (["--negative-prompt", "dog"], "no guidance"),
+        (["-i", "in.png"] * 11, "at most 10"),
+        *((["--sampler", name], "flow map") for name in ("heun", "dpmpp-2m", "res-multistep", "er-sde")),
+    ):
+        iris("-d", distilled, "-p", "a cat", "--no-license-info", *flags).refused(2, word)
+    iris("-d", base, "-p", "é" * 2100, "--no-license-info").refused(2, "4096")
+
+
 def test_zimage_refuses_references_by_name(iris, made):
     photo(64, 64).save("in.png")
     iris("-d", made("zimage")[0], "-p", "a cat", "-i", "in.png").refused(2, "Z-Image takes no references")
@@ -194,7 +209,7 @@ def test_zimage_in_f16_with_activations_past_its_range(made, tmp_path, backend, 
 def test_zimage_tokens():
     tokenizer = Tokenizer(SHARED / "tokenizer/tokenizer.json", zimage.TEMPLATE, 512, 151936)
     golden = [row for row in json.loads((SHARED / "tokenizer/golden_ids.json").read_bytes()) if row["model"] != "klein"]
-    assert [tokenizer.encode(row["prompt"]).ids for row in golden] == [row["ids"] for row in golden] != []
+    assert [tokenizer.encode(row["prompt"]) for row in golden] == [row["ids"] for row in golden] != []
 
 
 @needs_shared
@@ -209,4 +224,8 @@ def test_zimage_published_tensor_lists(tmp_path, repo, distilled):
             "zimage_vae_diffusers.full_derived",
         )
     )
-    assert (model.distilled, len(model.transformer.blocks), len(model.text.weights.blocks)) == (distilled, 34, 35)
+    assert (model.variant.distilled, len(model.transformer.blocks), len(model.text.weights.blocks)) == (
+        distilled,
+        32,
+        35,
+    )

@@ -2,10 +2,11 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
-from checkpoints import placed
+from checkpoints import placed, velocity
 from diffusers import AutoencoderKLFlux2, FlowMatchEulerDiscreteScheduler, Flux2KleinPipeline, Flux2Transformer2DModel
 from helpers import BACKENDS, SHARED, edit_json, needs_shared, photo, pixels, relative_error
 from measure import psnr
@@ -15,7 +16,7 @@ from transformers import AutoTokenizer, Qwen3Config, Qwen3ForCausalLM
 from iris_cli import Pipeline, Request
 from iris_cli.kernels.backends import open_backend
 from iris_cli.kernels.contract import FLAT
-from iris_cli.models.families.model import Conditioning, open_model
+from iris_cli.models.families.model import open_model
 from iris_cli.models.vae import tiling
 
 
@@ -36,14 +37,13 @@ def backend(request):
 def test_each_network(small, oracle, backend):
     ops, model = open_backend(backend, None, "f32", print), open_model(small)
     text, text_ids = oracle.encode_prompt("a red cat")
-    got = model.encode_text(ops, placed(ops, model.text.weights), model.tokenizer.encode("a red cat").ids)
+    got = model.encode_text(ops, placed(ops, model.text.weights), model.tokenizer.encode("a red cat"))
     assert relative_error(got, text[0]) <= 1e-4
 
     latent = torch.randn(1, 128, 3, 5)
     tokens = oracle._pack_latents(latent)
     want = oracle.transformer(tokens, text, torch.tensor([0.6]), oracle._prepare_latent_ids(latent), text_ids).sample
-    velocity = model.velocity(ops, placed(ops, model.transformer), ops.upload(text[0]), Conditioning(3, 5, FLAT))
-    assert relative_error(velocity(ops.upload(tokens[0]), 0.6, 0.0), want[0]) <= 1e-4
+    assert relative_error(velocity(model, ops, text[0], ops.upload(tokens[0]), 0.6, 0.0), want[0]) <= 1e-4
 
     for half, x, reference in (
         (model.vae.decoder, torch.randn(6, 10, 32), lambda x: oracle.vae.decode(x).sample),
@@ -77,10 +77,19 @@ def test_one_pipeline_serves_many_prompts_and_sizes(exact, oracle):
         ("a cat", 64, 96),
         ("a dog", 96, 64),
         ("a cat", 64, 64),
-        ("the house " * 400, 64, 64),
     ]:
         got = exact.generate(Request(prompt, width=width, height=height, steps=2, seed=1, rng="torch")).image
         assert psnr(got, drawn(oracle, prompt, width, height, steps=2)) >= 60
+
+
+@pytest.mark.parametrize("words", [300, 1000])
+def test_a_long_prompt_is_used_whole(exact, oracle, words):
+    prompt, request = "the house " * words + "red cat", Request(steps=1, seed=1, rng="torch")
+    tokens = len(exact._model.tokenizer.encode(prompt))
+    got = exact.generate(replace(request, prompt=prompt)).image
+    assert tokens > 512
+    assert psnr(got, drawn(oracle, prompt, 64, 64, steps=1, max_sequence_length=tokens)) >= 60
+    assert psnr(got, drawn(oracle, prompt, 64, 64, steps=1)) < 60
 
 
 @pytest.mark.parametrize("count", [1, 3, 16])

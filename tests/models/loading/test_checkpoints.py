@@ -100,5 +100,5 @@ def test_the_published_tensor_lists(exact, tmp_path, repo):
     events = []
     model = Pipeline(folder, on_event=events.append)._model
     assert (len(model.transformer.blocks), len(model.text.weights.blocks)) == (32 if large else 25, 27)
-    assert model.distilled == ("base" not in repo)
+    assert model.variant.distilled == ("base" not in repo)
     assert [event.topic for event in events if isinstance(event, Notice)] == ["license"] * large

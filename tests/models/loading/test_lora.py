@@ -18,7 +18,8 @@ from random_model import load_diffusers
 
 from iris_cli import IrisError, Pipeline, Request
 from iris_cli.hub.assembly import parse_lora
-from iris_cli.models.loading import lora, single_file
+from iris_cli.models.families import klein, zimage
+from iris_cli.models.loading import lora
 
 
 def merged(tensors, changes):
@@ -145,7 +146,7 @@ def test_replay_and_resume_know_the_lora(iris, small):
     image = iris(*batch, "style.safetensors:0.5").out.strip()
     assert iris(*batch, "style.safetensors:.50").out == ""
     assert iris(*batch, "style.safetensors").out.strip() not in ("", image)
-    assert "--lora style.safetensors:0.5" in iris("info", image).out
+    assert f"--lora {Path.cwd()}/style.safetensors:0.5" in iris("info", image).out
     assert iris("--from", image, "-o", "again.png").status == 0
     assert (pixels("again.png") == pixels(image)).all()
     assert json.loads(iris("info", "--json", image).out)["files"][0]["scale"] == 0.5
@@ -202,7 +203,7 @@ def test_real_loras_match_their_model_and_no_other(keys, model):
         shapes = {
             name.removesuffix(".weight"): tuple(each["shape"]) for name, each in listed if len(each["shape"]) == 2
         }
-        key_map = single_file.key_map(other.rstrip("49b"))
+        key_map = {"klein": klein, "zimage": zimage}[other.rstrip("49b")].FAMILY.transformer.key_map(None)
         if other == model:
             assert len(file.loras(shapes, key_map)) >= len(file.modules) > 0
         else:

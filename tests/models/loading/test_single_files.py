@@ -142,7 +142,10 @@ def test_quantised_weights_stay_packed(small):
     pipeline = Pipeline(small, backend="cpu", transformer="t.gguf")
     pipeline.generate(Request("a cat", steps=1))
     placed = [
-        w for slot in pipeline._placement.plain.ranked for name, w in slot.kept.result().items() if name in slot.host
+        w
+        for slot in pipeline._placement.networks["transformer"].ranked
+        for name, w in slot.kept.result().items()
+        if name in slot.host
     ]
     assert {type(part) for weight in placed for part in weight.parts} == {Packed}
 
@@ -189,12 +192,12 @@ def test_real_tensor_lists_open_without_the_hub(exact, keys, file, name, steps):
     model = pipeline._model
     assert (pipeline.origin.model, pipeline.resolve(Request("a cat")).steps) == (name, steps)
     assert events[0].topic == "model"
-    assert name in events[0].text
+    assert ("distilled model" if steps < 50 else "base model") in events[0].text
     assert (model.text.theta, model.vae.groups, model.size) == (1e6, 32, 1024)
     if "zimage" in keys:
         assert (model.heads, model.axes, model.theta, model.text.taps) == (30, (32, 48, 48), 256, [35])
-        assert model.sigmas(2, 64)[1] == pytest.approx(0.75 if steps == 8 else 6 / 7)
-        assert model.sigmas(2, 64, base=True)[1] == pytest.approx(6 / 7)
+        shifts = [pipeline.resolve(Request(**flags)).shift for flags in ({}, {"base": True}, {"distilled": True})]
+        assert shifts == [3 if steps == 8 else 6, 6, 3]
     else:
         assert (model.mlp, model.axes, model.theta) == (3 * model.width, (32,) * 4, 2000)
     if "kv" in file:
@@ -208,7 +211,7 @@ def test_replay_finds_the_files_again(iris, small):
     file = foreign.write(stored, Path("weights/my fp8.safetensors"))
     assert iris("--transformer", file.absolute(), "-p", "a cat", "-s", 1, "-o", "a.png").status == 0
     assert str(Path.cwd()).encode() not in Path("a.png").read_bytes()
-    assert "--transformer 'my fp8.safetensors'" in iris("info", "a.png").out
+    assert f"--transformer '{file.absolute()}'" in iris("info", "a.png").out
     assert iris("--from", "a.png", "-o", "b.png").status == 0
     file.rename("moved.safetensors")
     iris("--from", "a.png").refused(1, "my fp8.safetensors", "--transformer")

@@ -9,7 +9,7 @@ import torch
 from helpers import SHARED, needs_shared
 from measure import psnr
 
-from iris_cli import Request
+from iris_cli import IrisError, Request
 from iris_cli.kernels.backends import open_backend
 from iris_cli.kernels.contract import Wrap
 from iris_cli.models.families.klein import model as klein
@@ -24,9 +24,9 @@ def test_the_published_tokens():
     golden = [row for row in json.loads((SHARED / "tokenizer/golden_ids.json").read_bytes()) if row["model"] == "klein"]
     assert (len(golden), tokenizer.pad) == (7, 151643)
     for row in golden:
-        assert tokenizer.encode(row["prompt"]).ids == row["ids"]
-    cut = tokenizer.encode("猫 " + "cat " * 506 + "one two three four")
-    assert (len(cut.ids), cut.count, cut.dropped) == (512, 523, " three four")
+        assert tokenizer.encode(row["prompt"]) == row["ids"]
+    with pytest.raises(IrisError, match="523 tokens and this model's limit is 512"):
+        tokenizer.encode("猫 " + "cat " * 506 + "one two three four")
 
 
 def drawn(seed, channels, height, width):

@@ -1,0 +1,48 @@
+"""Fill in what a request leaves to the model, and refuse what the model can't do."""
+
+from dataclasses import replace
+
+from iris_cli.errors import UsageError
+from iris_cli.models.families.family import Recipe
+from iris_cli.models.families.model import Model
+from iris_cli.models.sampling.samplers import SAMPLERS
+from iris_cli.request import Request, random_seed
+
+
+def settle(model: Model, request: Request) -> Request:
+    """The request with nothing left open but its size and tiling, which need its pictures."""
+    title, most = model.family.title, model.family.max_references
+    distilled = request.distilled if request.distilled or request.base else model.variant.distilled
+    recipes = {_recipe(model, request, each) for each in ((True, False) if distilled is None else (distilled,))}
+    if len(recipes) > 1:
+        raise UsageError(f"{model.variant.reason}; pass --base or --distilled")
+    steps, guidance, shift = recipes.pop()
+
+    if model.flow_map and (guidance != 1 or request.base or request.negative_prompt):
+        raise UsageError(
+            f"distilled {title} takes no guidance; leave out -g, --base and --negative-prompt, or use its base model"
+        )
+    if model.flow_map and not SAMPLERS[request.sampler].suits_flow_maps:
+        suited = " or ".join(name for name, sampler in SAMPLERS.items() if sampler.suits_flow_maps)
+        raise UsageError(
+            f"distilled {title} is a flow map, which --sampler {request.sampler} can't follow; use {suited}"
+        )
+    if request.negative_prompt and guidance == 1:
+        raise UsageError("a negative prompt has no effect at guidance 1; leave it out, or add --guidance 2 or so")
+    if request.inputs and (model.no_references or not most):
+        raise UsageError(model.no_references or f"{title} takes no references; use --init in place of -i, or klein")
+    if len(request.inputs) > most:
+        raise UsageError(f"{title} takes at most {most} references, not {len(request.inputs)}; leave some out")
+
+    strength = request.strength
+    if request.init is not None and strength is None:
+        strength = 0.75 if request.mask is None and request.sigmas is None else 1.0
+    seed = random_seed() if request.seed in (None, -1) else request.seed
+    return replace(request, steps=steps, guidance=guidance, shift=shift, strength=strength, seed=seed)
+
+
+def _recipe(model: Model, request: Request, distilled: bool) -> Recipe:
+    own = model.family.recipe(distilled)
+    steps = sum(map(bool, request.sigmas)) if request.sigmas else request.steps or own.steps
+    shift = None if request.schedule or request.sigmas else request.shift or model.shift(distilled)
+    return Recipe(steps, float(request.guidance or own.guidance), shift and float(shift))

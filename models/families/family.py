@@ -1,0 +1,48 @@
+"""A family's descriptor: all that Iris knows of it before a model is opened. This module doesn't import torch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from iris_cli.models.loading.network_kind import NetworkKind, Shapes
+from iris_cli.request import MAX_INPUTS
+
+
+class HubModel(NamedTuple):
+    repo: str
+    gigabytes: float
+    license: str
+    about: str
+    distilled: bool
+    width: int | None = None  # its transformer's, where a family has several sizes
+
+
+class Recipe(NamedTuple):
+    """The maker's way to sample."""
+
+    steps: int
+    guidance: float
+    shift: float | None = None  # None is FLUX.2's, which depends on the size and the steps
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    title: str
+    model_class: str  # module:name of its `Model`, which is imported, with torch, only to open one
+    pipelines: tuple[str, ...]  # the class names in a folder's index
+    hub: Mapping[str, HubModel]  # by short name
+    distilled: Recipe
+    base: Recipe
+    transformer: NetworkKind
+    text_encoder: NetworkKind
+    vae: NetworkKind
+    width: Callable[[Shapes], int | None] = lambda _: None  # which of its sizes a transformer file is
+    folder_is_distilled: Callable[[Path], bool | None] = lambda _: None  # by its configs, if they show it
+    flow_map_module: str | None = None  # one that only its distilled transformer has, if that is a flow map
+    needs_folder: bool = False  # for configs that its single files don't imply
+    max_references: int = MAX_INPUTS
+    max_tokens: int = 4096
+
+    def recipe(self, distilled: bool) -> Recipe:
+        return self.distilled if distilled else self.base

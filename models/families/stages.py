@@ -1,0 +1,33 @@
+"""A family declares the stages of an image, and the memory planner reads them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from iris_cli.kernels.contract import Ops
+from iris_cli.models.loading.checkpoint import Weights
+
+
+class Workload(NamedTuple):
+    """All of a request that memory depends on."""
+
+    text_tokens: int
+    tokens: int  # of the canvas and the references
+    pixels: int
+    encoded_pixels: int = 0  # of the largest input picture
+    references: bool = False
+    passes: int = 1  # through the transformer, side by side
+    tile: int | None = None  # the request's own
+    previews: bool = False
+
+
+@dataclass(frozen=True)
+class Stage:
+    title: str
+    weights: Sequence[Weights]  # joined in this order
+    runs: Literal["prompt", "image", "step"]  # once for each of these
+    ops: Ops
+    work: Callable[[int | None], int]  # the bytes that it works in, at a tile size
+    keeps: int = 0  # the bytes that it leaves for later stages
+    tiles: Sequence[int | None] = ()  # the sizes to try in turn. A stage that has any is never streamed
+    quantizable: bool = False

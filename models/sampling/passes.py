@@ -1,0 +1,41 @@
+"""Passes through a transformer. Several can run side by side, so that a streamed block is fetched once for all."""
+
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from iris_cli.kernels.contract import Tensor, Wrap
+from iris_cli.kernels.weights import Layer
+
+# A pass asks for each block in turn, with `w = yield`, and returns the velocity in f32.
+Pass = Generator[None, Layer, Tensor]
+Predict = Callable[[Tensor, float, float], Pass]  # from the latent's tokens, the noise level and the next one
+
+
+@dataclass(frozen=True, eq=False)
+class Conditioning:
+    """All that a transformer is told besides the latent and its noise level."""
+
+    text: Tensor
+    rows: int
+    cols: int
+    wrap: Wrap
+    references: Sequence[Tensor] = ()  # latents
+    margin: tuple[int, int] = (0, 0)  # rows and columns before the picture proper, which references line up with
+
+    def grids(self) -> list[tuple[range, range]]:
+        """The row and column positions of the canvas, and then of each reference."""
+        top, left = self.margin
+        others = [(range(top, top + each.shape[0]), range(left, left + each.shape[1])) for each in self.references]
+        return [(range(self.rows), range(self.cols)), *others]
+
+
+def run_passes(passes: Sequence[Pass], blocks: Iterable[Layer]) -> list[Tensor]:
+    velocities = []
+    for block in chain([None], blocks):
+        for each in passes:
+            try:
+                next(each) if block is None else each.send(block)
+            except StopIteration as done:
+                velocities.append(done.value)
+    return velocities

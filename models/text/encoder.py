@@ -1,0 +1,26 @@
+"""What a family needs of a text encoder."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from iris_cli.kernels.contract import Ops, Tensor
+from iris_cli.models.loading.checkpoint import Weights
+
+
+class TextEncoder(Protocol):
+    weights: Weights
+    vocabulary: int
+    output_width: int
+
+    def encode(
+        self,
+        ops: Ops,
+        weights: Weights,
+        ids: Sequence[int],
+        padding: Sequence[int] = (),
+        pad_position: int | None = None,
+    ) -> Tensor:
+        """A row for each token. Rows of padding, all one token, see the prompt, and nothing sees them."""
+
+    def work(self, element: int, tokens: int) -> int:
+        """The bytes that it works in, where a matmul's input takes `element` bytes a value."""
