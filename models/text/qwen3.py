@@ -12,7 +12,7 @@ TITLES = {"qwen3": "Qwen3", "qwen3_vl": "Qwen3-VL"}
 
 class Qwen3:
     def __init__(self, checkpoint: Checkpoint, taps: Sequence[int], *, vision: bool = False) -> None:
-        """`taps` counts layers from 1. Layers after the last tap are never read."""
+        """`taps` counts layers from 1, and -1 is the one before the last. Layers after the last tap are never read."""
         config, root = checkpoint.config, "" if "embed_tokens.weight" in checkpoint.tensors else "model."
         if (found := str(config.get("model_type", "qwen3"))) != (wanted := "qwen3_vl" if vision else "qwen3"):
             held = TITLES.get(found, f"a {found[:40]!r} model")
@@ -23,7 +23,8 @@ class Qwen3:
         config.require(
             **{f"rope_{key}.{kind}": "default" for key in ("scaling", "parameters") for kind in ("type", "rope_type")}
         )
-        self.taps = taps
+        layers = config.size("num_hidden_layers", least=max(2, taps[-1]))
+        self.taps = taps = [tap if tap > 0 else layers + tap for tap in taps]
         self.width = d = config.size("hidden_size")
         self.output_width, self.vocabulary = len(taps) * d, config.size("vocab_size")
         self.mlp = mlp = config.size("intermediate_size")
@@ -31,7 +32,6 @@ class Qwen3:
         self.qkv = q, kv, _ = [n * self.head_size for n in (self.heads, *[config.size("num_key_value_heads")] * 2)]
         self.eps = config.number("rms_norm_eps")
         self.theta = config.number("rope_parameters.rope_theta" if config.get("rope_parameters") else "rope_theta")
-        layers = config.size("num_hidden_layers", least=taps[-1])
         block: Table = {
             "attention_norm": {"input_layernorm": (d,)},
             "qkv": {"self_attn.q_proj": (q, d), "self_attn.k_proj": (kv, d), "self_attn.v_proj": (kv, d)},

@@ -131,6 +131,44 @@ def test_settings_edits_and_files(shell, exact):
     assert read_record(Path("best.webp")) == read_record(Path(both))
 
 
+def test_save_destroys_nothing_and_load_copies_nothing(shell):
+    photo(64, 64).save("photo.jpg")
+    before = Path("photo.jpg").read_bytes()
+    done = shell(
+        "!steps 1",
+        "!load photo.jpg",
+        "$ a",
+        "!save photo.jpg",
+        "!save x.png",
+        "b",
+        "!save x.png",
+        "!load x.png",
+        "$ c",
+        "!save x.png",
+    )
+    assert re.findall(r"^iris: (\S+) is read.*--overwrite", done.err, re.MULTILINE) == ["photo.jpg", "x.png"]
+    assert (Path("photo.jpg").read_bytes(), read_record(Path("x.png"))["settings"]["prompt"]) == (before, "b")
+    assert sorted(map(str, Path("out").iterdir())) == done.out.split()
+    assert shell("!steps 1", "!metadata none", "a", "!save --overwrite photo.jpg").status == 0
+    assert Path("photo.jpg").read_bytes() != before
+
+
+def test_every_setting_has_its_command(shell, exact):
+    photo(64, 64).save("in.png")
+    lines = (
+        "!seed 1",
+        "!sigmas 1,0.5",
+        "!sampler heun",
+        "!circular",
+        "!circular-y",
+        "!init in.png",
+        "!rng torch",
+        "!rng default",
+    )
+    want = Request("a cat", seed=1, sigmas=(1, 0.5), sampler="heun", circular_x=True, init="in.png")
+    assert np.array_equal(pixels(shell(*lines, "a cat").out.strip()), exact.generate(want).image)
+
+
 def test_a_repeated_prompt_is_not_encoded_again(shell):
     lines = shell("!steps 1", "a cat", "a dog", "80x64 a cat", "$1 a dog").err.splitlines()
     assert (lines.count("text"), lines.count("decode")) == (2, 4)

@@ -1,6 +1,7 @@
 """Memory plans: none changes the latent, and running out loses nothing."""
 
 import itertools
+from collections import Counter
 
 import foreign
 import pytest
@@ -12,6 +13,7 @@ from measure import psnr
 from iris_cli import IrisError, Phase, Pipeline, Request, Step
 from iris_cli.engine.generation import Generation
 from iris_cli.engine.memory_plan import GIB
+from iris_cli.engine.slots import Slot
 from iris_cli.models.vae import tiling
 
 CAT = Request("a cat", width=64, height=64, steps=3, seed=1)
@@ -179,3 +181,43 @@ def test_a_real_shortage(small, latents):
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert notices(events, "memory")
     assert torch.equal(*latents)
+
+
+@pytest.mark.parametrize("family", ["klein", "zimage"])
+def test_a_streamed_block_is_fetched_once_a_step_whatever_the_guidance(made, monkeypatch, family):
+    request = Request("a cat", width=64, height=64, steps=3, seed=1, guidance=2)
+    roomy, loads, load = opened(made(family)[0]), Counter(), Slot.load
+    roomy.generate(request)
+    tight = opened(made(family)[0], max_memory=limits(roomy)[0])
+    monkeypatch.setattr(Slot, "load", lambda slot, **options: loads.update([slot]) or load(slot, **options))
+    tight.generate(request)
+    counts = {name: {loads[slot] for slot in network.blocks} for name, network in tight._placement.networks.items()}
+    assert max(counts["transformer"]) == 3
+    assert max(counts.get("refiner", {2})) == 2  # once for each prompt, and not at every step
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize("family", ["klein", "zimage"])
+def test_loras_change_without_loading_the_weights_again(made, monkeypatch, backend, family):
+    folder = made(family)[0]
+    files = [
+        foreign.write(kohya_names(factors(foreign.read(folder, "transformer"), seed)), f"{seed}") for seed in (1, 2)
+    ]
+    sets = [[f"{files[0]}:0.5"], files, []]
+    wanted = [opened(folder, backend, lora=each).generate(CAT) for each in sets]
+    pipeline = opened(folder, backend)
+    pipeline.generate(CAT)
+    monkeypatch.delattr(Slot, "load")
+    for each, want in zip(sets, wanted, strict=True):
+        pipeline.set_loras(each)
+        got = pipeline.generate(CAT)
+        assert (got.image, got.metadata) == (want.image, want.metadata)
+    assert len({each.image.tobytes() for each in wanted}) == 3
+
+
+def test_a_plan_is_told_only_when_its_choices_change(small, monkeypatch):
+    pipeline, events, free = opened(small), [], itertools.count(8 * GIB, GIB)
+    monkeypatch.setattr(pipeline._ops.device, "free_memory", lambda: next(free))
+    for width in (64, 80, 64):
+        pipeline.generate(Request("a cat", width=width, steps=1), events.append)
+    assert len(notices(events, "plan")) == 1

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from checkpoints import KEY, TRANSFORMER, rewrite
-from helpers import IRIS, JSON, environment, photo, pixels
+from helpers import IRIS, JSON, edit_json, environment, photo, pixels
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
@@ -67,8 +67,27 @@ def test_flags_override(iris):
     assert [settings[name] for name in ("prompt", "seed", "width", "schedule")] == ["a dog", 3, 80, "linear"]
 
 
+def test_one_side_keeps_the_shape(iris):
+    def size(*flags):
+        return pixels(iris("--from", "a.png", *flags).out.strip()).shape[1::-1]
+
+    iris("-p", "a cat", "-s", 1, "-W", 96, "-H", 64, "-o", "a.png")
+    photo(64, 80).save("tall.png")
+    Path("rows.csv").write_text("prompt,height\na dog,96\n")
+    assert [size("-W", 144), size("-H", 128), size("-f", "rows.csv")] == [(144, 96), (192, 128), (144, 96)]
+    assert [size("-W", 80, "-H", 80), size("--init", "tall.png")] == [(80, 80), (64, 80)]
+    iris("--from", "a.png", "-W", 64).refused(2, "43", "-H")
+    iris("-p", "a cat", "--init", "tall.png", "-H", 64).refused(2, "51x64", "-W")
+
+
+def test_base_brings_its_defaults_to_a_replay(iris):
+    iris("-p", "a cat", "-o", "a.png")
+    assert json.loads(iris("--from", "a.png", "--base", "-s", 1, "--json").out)["guidance"] == 4
+
+
 def test_it_asks_for_what_it_cannot_find(iris, spare):
-    photo(64, 64, 77).save("in.png")  # no other test has a copy that the cache could know of
+    photo(64, 64, 77).save("in.png")  # no other test has a copy of either that the cache could know of
+    edit_json(spare / "vae/config.json", batch_norm_eps=0.077)
     iris("-d", spare, "-p", "a cat", "-s", 1, "--init", "in.png", "-o", "a.png")
     Path("in.png").rename("moved.png")
     assert iris("--from", "a.png", "-o", "found.png").status == 0

@@ -159,6 +159,11 @@ def test_openai_edits(served, exact):
         ("/v1/images/generations", {"prompt": "a", "background": "transparent"}, 400, "background"),
         ("/v1/images/generations", {"prompt": "a", "stream": True}, 400, "stream"),
         ("/v1/images/generations", {"prompt": "a", "n": 11}, 400, "1 to 10"),
+        ("/v1/images/generations", {"prompt": "a", "seed": 1.024}, 400, "whole number"),
+        ("/v1/images/generations", {"prompt": "a", "seed": "1,024"}, 400, "whole number"),
+        ("/iris/generate", {"seed": 1.024}, 400, "whole number"),
+        ("/iris/generate", b'{"prompt": "a", "prompt": "b"}', 400, "twice"),
+        ("/iris/generate", {"prompt": "cat " * 4100}, 400, "4096"),
         ("/v1/images/generations", {"prompt": "a", "size": "9999x64"}, 400, "4096"),
         ("/v1/images/generations", {"prompt": "a", "init": "x.png"}, 400, "init"),
         ("/v1/images/generations", {"size": "auto"}, 400, "no prompt"),
@@ -192,6 +197,36 @@ def test_a_body_past_the_limit_is_refused(served, monkeypatch, iris):
     iris("-p", "cat " * 300, "--server", served.url).refused(1, "64 MiB")
 
 
+def test_no_name_or_path_gets_out(served, small, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", "/no/such/folder")  # an upload never touches the disk
+    reply = served.openai.images.edit(
+        prompt="a", image=("acme/passport.png", png(photo(64, 64))), extra_body={"steps": 1}
+    )
+    assert b"passport" not in base64.b64decode(reply.data[0].b64_json)
+    (about,) = served.ask("/iris")[1]
+    assert (about["setup"]["model"], small.parent.name in json.dumps(about)) == ("small", False)
+
+
+def test_metadata_by_request_and_by_default(served, small):
+    def has_prompt(server, **fields):
+        return b"a cat" in base64.b64decode(server.ask("/iris/generate", QUICK | fields)[1][-1]["data"])
+
+    assert (has_prompt(served), has_prompt(served, metadata="mark")) == (True, False)
+    with closing(Served(ModelSettings(str(small)), "", metadata="none")) as discreet:
+        assert (has_prompt(discreet), has_prompt(discreet, metadata="all")) == (False, True)
+
+
+def test_the_key_leaves_the_machine_in_the_clear_only_when_asked(iris, monkeypatch):
+    def refuse(_):
+        raise ConnectionRefusedError
+
+    monkeypatch.setattr(HTTPConnection, "connect", refuse)  # nothing is contacted
+    monkeypatch.setenv("IRIS_API_KEY", "sesame")
+    iris("-p", "a", "--server", "gpu.test:8000").refused(2, "https://gpu.test:8000", "http://gpu.test:8000")
+    for url in ("http://gpu.test:8000", "localhost:8000"):
+        iris("-p", "a", "--server", url).refused(1, "no answer")
+
+
 def test_web_pages_are_refused(served):
     for headers in ({"Origin": "http://page.test"}, {"Origin": "null"}, {"Host": "page.test"}, {"Host": "[x"}):
         assert served.ask("/v1/images/generations", QUICK, **headers)[0] == 403
@@ -221,8 +256,6 @@ def test_what_stops_a_server_from_starting(served, iris, monkeypatch):
 def test_a_full_queue_and_clients_that_leave(served, monkeypatch):
     monkeypatch.setattr(middleware, "PLACES", 3)
     served.settle()
-    Path("scratch").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(Path("scratch").absolute()))
     with ExitStack() as clients:
         running = clients.enter_context(served.open("/iris/generate", ENDLESS))
         assert any(json.loads(line)["event"] == "phase" for line in running)
@@ -237,8 +270,6 @@ def test_a_full_queue_and_clients_that_leave(served, monkeypatch):
         assert served.ask("/iris/generate", b" " * (8 << 20))[0] == 429  # more than the sockets hold
     served.settle()
     assert served.ask("/iris/generate", QUICK)[1][-1]["event"] == "image"
-    served.settle()
-    assert not list(Path("scratch").iterdir())
 
 
 def test_the_command_waits_for_a_place(served, iris, monkeypatch):

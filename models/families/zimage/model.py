@@ -19,6 +19,7 @@ from iris_cli.models.text.qwen3 import Qwen3
 from iris_cli.models.vae.flux import FluxVae
 
 TEMPLATE = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+TAPS = (-1,)
 MULTIPLE = 32  # image and caption are each padded to it with a learned token, which is attended to
 HEAD_EPS, LAST_EPS = 1e-5, 1e-6
 # Real weights overflow f16 in these two matmuls. An RMS norm follows each, so their inputs can be scaled down freely.
@@ -54,9 +55,8 @@ def block_table(d: int, mlp: int, head: int) -> Table:
 class ZImage(Model):
     def __init__(self, sources: Sources) -> None:
         super().__init__(sources)
-        encoder, checkpoint = self.parts["text_encoder"], self.parts["transformer"]
-        self.text = Qwen3(encoder, [encoder.config.size("num_hidden_layers", least=2) - 1])
-        self.vae = FluxVae(self.parts["vae"])
+        self.text, self.vae = Qwen3(self.parts["text_encoder"], TAPS), FluxVae(self.parts["vae"])
+        checkpoint = self.parts["transformer"]
         config = checkpoint.config
         self.width, self.heads = d, heads = config.size("dim"), config.size("n_heads")
         config.require(all_patch_size=[2], all_f_patch_size=[1], qk_norm=True, n_kv_heads=heads, siglip_feat_dim=None)
