@@ -50,14 +50,15 @@ def load(extension: Extension, notify: Callable[[str], None]) -> Any:
     namespace = getattr(torch.ops, key)
     if hasattr(namespace, "norm"):
         return namespace
+
+    def build(folder: Path) -> Path:
+        return _compile(extension, extension.compiler(), folder)
+
     library = cache_folder() / "kernels" / key / "kernels.so"
-    try:
-        if not library.exists():
-            _build_once(extension, library, notify)
-    except OSError as error:
-        raise IrisError(
-            f"can't build kernels in {library.parent} ({first_line(error)}); set IRIS_CACHE to a writable folder"
-        ) from error
+    if not library.exists():
+        extension.compiler()
+        notify(f"building the {extension.name} kernels; this takes some seconds, once")
+        once(library, build)
     try:
         torch.ops.load_library(str(library))
     except OSError as error:
@@ -66,28 +67,40 @@ def load(extension: Extension, notify: Callable[[str], None]) -> Any:
     return namespace
 
 
-def _build_once(extension: Extension, library: Path, notify: Callable[[str], None]) -> None:
-    """The lock spares a second process the work. The rename means that a killed build leaves no library."""
+def once(target: Path, build: Callable[[Path], Path]) -> None:
+    """Have `build` make a file in a scratch folder, and move it to `target`, whose folder is its own.
+
+    The lock spares a second process the work. The rename means that a killed build leaves no target.
+    """
     from filelock import FileLock
 
-    compiler = extension.compiler()
-    library.parent.mkdir(parents=True, exist_ok=True)
-    notify(f"building the {extension.name} kernels; this takes some seconds, once")
-    with FileLock(library.parent / "lock"):
-        if library.exists():
-            return
-        for abandoned in library.parent.glob("build-*"):
-            shutil.rmtree(abandoned, ignore_errors=True)
-        with tempfile.TemporaryDirectory(prefix="build-", dir=library.parent, ignore_cleanup_errors=True) as folder:
-            _compile(extension, compiler, Path(folder), library.parent / "build.log").replace(library)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(target.parent / "lock"):
+            if target.exists():
+                return
+            for abandoned in target.parent.glob("build-*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+            with tempfile.TemporaryDirectory(prefix="build-", dir=target.parent, ignore_cleanup_errors=True) as folder:
+                build(Path(folder)).replace(target)
+    except OSError as error:
+        raise IrisError(
+            f"can't build kernels in {target.parent} ({first_line(error)}); set IRIS_CACHE to a writable folder"
+        ) from error
 
 
-def _compile(extension: Extension, compiler: list[str], folder: Path, log: Path) -> Path:
-    def run(arguments: list[str]) -> None:
-        done = subprocess.run([*compiler, *extension.flags, *arguments], capture_output=True, cwd=folder)
-        if done.returncode:
-            log.write_bytes(done.stdout + done.stderr)
-            raise IrisError(f"{compiler[0]} failed to build the {extension.name} kernels; its output is in {log}")
+def run(command: list[str], folder: Path, what: str) -> None:
+    """Run a compiler in the scratch folder of `once`. If it fails, its output is kept beside that folder."""
+    done = subprocess.run(command, capture_output=True, cwd=folder)
+    if done.returncode:
+        log = folder.parent / "build.log"
+        log.write_bytes(done.stdout + done.stderr)
+        raise IrisError(f"{command[0]} failed to build the {what} kernels; its output is in {log}")
+
+
+def _compile(extension: Extension, compiler: list[str], folder: Path) -> Path:
+    def call(arguments: list[str]) -> None:
+        run([*compiler, *extension.flags, *arguments], folder, extension.name)
 
     common = ["-O3", "-std=c++20", f"-I{NATIVE}", f"-I{TORCH / 'include'}", f"-DIRIS_LIBRARY={extension.key}"]
     sources = [path for path in extension.files if path.suffix in (".cpp", ".cu")]
@@ -96,10 +109,10 @@ def _compile(extension: Extension, compiler: list[str], folder: Path, log: Path)
 
     def compile_one(path: Path) -> None:
         language = ["-x", "c++"] * (path.suffix == ".cpp")  # hipcc would take it for device code
-        run([*common, STABLE_ABI, *language, "-c", str(path), "-o", f"{path.stem}.o"])
+        call([*common, STABLE_ABI, *language, "-c", str(path), "-o", f"{path.stem}.o"])
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(compile_one, sources))
     objects = [f"{path.stem}.o" for path in sources]
-    run(["-shared", *objects, f"-L{TORCH / 'lib'}", "-ltorch_cpu", "-o", "kernels.so"])
+    call(["-shared", *objects, f"-L{TORCH / 'lib'}", "-ltorch_cpu", "-o", "kernels.so"])
     return folder / "kernels.so"

@@ -5,12 +5,13 @@ import os
 import shlex
 import shutil
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 
 from iris_cli.errors import IrisError
-from iris_cli.kernels.backends.native.backend import NativeOps
+from iris_cli.kernels.backends.native.backend import Binding, NativeOps
 from iris_cli.kernels.contract import F32, Operand, Scaled, Tensor, Weight
 from iris_cli.kernels.runtime import build
 from iris_cli.kernels.runtime.device import TorchDevice
@@ -58,6 +59,7 @@ class CpuOps(NativeOps):
     name = "cpu"
     device_class = HugePageDevice
     shares = 1024
+    library: Any
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, quantize: str | None, notify: Callable[[str], None]
@@ -67,7 +69,7 @@ class CpuOps(NativeOps):
         # Without these instructions oneDNN's sums of matmuls saturate at 16 bits.
         if quantize and not any(torch.cpu.get_capabilities().get(name) for name in ("avx512_vnni", "avx_vnni")):
             raise IrisError("this processor lacks VNNI, which int8 matmuls need; leave out --quantize")
-        super().__init__(device, dtype, quantize, build.load(extension(), notify))
+        super().__init__(device, dtype, quantize, Binding(build.load(extension(), notify), None))
         self.onednn = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in VECTOR_FLAGS
         self.own = own_matmuls()
 
@@ -102,6 +104,11 @@ class CpuOps(NativeOps):
             return super().attention(q, k, v, heads, causal=causal)
         out = self.empty(*q.shape)
         self.library.attention(out, q, k, v, heads, causal)
+        return out
+
+    def _quantized(self, x: Tensor) -> Scaled:
+        out = Scaled(self.empty(*x.shape, dtype=torch.uint8), self.empty(len(x), 1, dtype=F32))
+        self.library.quantize(out.data, out.scales, x, None, None)
         return out
 
     def _quantize_weight(self, matrix: Tensor) -> Scaled:

@@ -6,12 +6,13 @@ import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from iris_cli.errors import IrisError, first_line
-from iris_cli.kernels.backends.native.backend import NativeOps
+from iris_cli.kernels.backends.native.backend import Binding, NativeOps
 from iris_cli.kernels.contract import F32, Operand, Scaled, Tensor, Weight
 from iris_cli.kernels.runtime import build
 
@@ -42,6 +43,7 @@ def extension(arch: int) -> build.Extension:
 
 class CudaOps(NativeOps):
     name = "cuda"
+    library: Any
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, quantize: str | None, notify: Callable[[str], None]
@@ -56,11 +58,11 @@ class CudaOps(NativeOps):
             remedy = "pass --quantize fp8 with bf16" if self.arch >= 89 else "leave out --quantize on this one"
             raise IrisError(f"GPUs quantise only to FP8, from bf16, on sm_89 (RTX 40) and later; {remedy}")
         self.shares = 4 * properties.multi_processor_count
-        super().__init__(device, dtype, quantize, build.load(extension(self.arch), notify))
+        super().__init__(device, dtype, quantize, Binding(build.load(extension(self.arch), notify), self._stream))
         try:
             with self.device.active():
                 probe = self.empty(1, 8)
-                self.library.swiglu(probe, probe.zero_(), None, self._stream())
+                self.library.swiglu(probe, probe.zero_(), None)
         except RuntimeError as error:
             raise IrisError(f"our kernels don't start ({first_line(error)}); update the NVIDIA driver") from error
 
@@ -69,6 +71,14 @@ class CudaOps(NativeOps):
 
     def operand(self, rows: int, cols: int, weight: Weight) -> Operand:
         return self.empty(rows, cols) if weight.scales is None or weight.loras else self._scaled(rows, cols)
+
+    def _scaled(self, rows: int, cols: int) -> Scaled:
+        return Scaled(self.empty(rows, cols, dtype=torch.uint8), self.empty(rows, 1, dtype=F32))
+
+    def _quantized(self, x: Tensor) -> Scaled:
+        out = self._scaled(*x.shape)
+        self.library.quantize(out.data, out.scales, x, None, None)
+        return out
 
     def _quantize_weight(self, matrix: Tensor) -> Scaled:
         if any(size % 16 for size in matrix.shape):
@@ -92,14 +102,14 @@ class CudaOps(NativeOps):
     def swiglu(self, gate: Tensor, up: Tensor | None, out: Operand, lead: Tensor | None = None) -> Operand:
         if not isinstance(out, Scaled):
             return super().swiglu(gate, up, out, lead)
-        self.library.quantize(out.data, out.scales, lead, gate, up, self._stream())
+        self.library.quantize(out.data, out.scales, lead, gate, up)
         return out
 
     def gated_linear(self, x: Operand, weight: Weight, out: Operand, lead: Tensor | None = None) -> Operand:
         if len(x) >= GATED_ROWS and weight.plain and weight.rows % 512 == 0 and len(weight.parts) == 1:
             leads = () if lead is None else (lead,)
             if self._suit_hopper(x, weight.data, out, *leads):
-                self.library.gated_matmul(out, lead, x, weight.data, self._stream())
+                self.library.gated_matmul(out, lead, x, weight.data)
                 return out
         return super().gated_linear(x, weight, out, lead)
 
@@ -113,7 +123,7 @@ class CudaOps(NativeOps):
 
     def normals(self, seed: int, drawn: tuple[int, int, int], height: int, width: int) -> Tensor:
         out = self.empty(height, width, drawn[0], dtype=F32)
-        self.library.normals(out.flatten(0, 1), seed, *drawn[1:], width, self._stream())
+        self.library.normals(out.flatten(0, 1), seed, *drawn[1:], width)
         return out
 
     def _widens(self) -> bool:
@@ -130,7 +140,7 @@ class CudaOps(NativeOps):
             return self._wide_attention(q, k, v)
         if q.shape[1] == 128 * heads and self._suit_hopper(q, k, v):
             out = self.empty(*q.shape)
-            self.library.attention(out, q, k, v, causal, self._stream())
+            self.library.attention(out, q, k, v, causal)
             return out
         if self.arch >= HOPPER and not causal:
             with sdpa_kernel(CUDNN_FIRST, set_priority=True):
@@ -149,6 +159,6 @@ class CudaOps(NativeOps):
         for queries, target in zip(q.split(rows), out.split(rows), strict=True):
             count = len(queries)
             self._matmul(queries, k, scores[:count])
-            self.library.softmax(weights[:count], scores[:count], q.shape[1] ** -0.5, self._stream())
+            self.library.softmax(weights[:count], scores[:count], q.shape[1] ** -0.5)
             self._matmul(weights[:count], v.T, target)
         return out

@@ -8,12 +8,13 @@ import shutil
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from iris_cli.errors import IrisError
 from iris_cli.kernels.backends import bounded
-from iris_cli.kernels.backends.native.backend import NativeOps
+from iris_cli.kernels.backends.native.backend import Binding, NativeOps
 from iris_cli.kernels.contract import F32, Tensor
 from iris_cli.kernels.runtime import build
 
@@ -64,6 +65,7 @@ def lacks_bf16(device: torch.device) -> bool:
 
 class HipOps(NativeOps):
     name = "hip"
+    library: Any
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, quantize: str | None, notify: Callable[[str], None]
@@ -72,14 +74,14 @@ class HipOps(NativeOps):
             raise IrisError("the hip backend has no 8-bit matmuls; leave out --quantize")
         properties, arch = torch.cuda.get_device_properties(device), architecture(device)
         self.shares, self.hardware = 4 * properties.multi_processor_count, f"{properties.name}, {arch}"
-        super().__init__(device, dtype, None, build.load(extension(arch), notify))
+        super().__init__(device, dtype, None, Binding(build.load(extension(arch), notify), self._stream))
 
     def _stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self.device.address.index)
 
     def normals(self, seed: int, drawn: tuple[int, int, int], height: int, width: int) -> Tensor:
         out = self.empty(height, width, drawn[0], dtype=F32)
-        self.library.normals(out.flatten(0, 1), seed, *drawn[1:], width, self._stream())
+        self.library.normals(out.flatten(0, 1), seed, *drawn[1:], width)
         return out
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, *, causal: bool = False) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 
 from iris_cli.errors import IrisError
 from iris_cli.kernels.backends import bounded
-from iris_cli.kernels.backends.metal.library import Library
+from iris_cli.kernels.backends.metal.library import MetalLibrary
 from iris_cli.kernels.backends.native.backend import NativeOps
 from iris_cli.kernels.backends.reference import TorchOps
 from iris_cli.kernels.contract import Operand, Tensor, Weight
@@ -47,4 +47,4 @@ class MetalOps(NativeOps, MpsOps):
         if quantize:
             raise IrisError("the metal backend has no 8-bit matmuls; leave out --quantize")
         self.hardware = f"{torch.cpu.get_capabilities().get('cpu_name')}, {platform.platform()}"
-        super().__init__(device, dtype, None, Library())
+        super().__init__(device, dtype, None, MetalLibrary())

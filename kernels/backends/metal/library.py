@@ -1,4 +1,4 @@
-"""The calls of native/binding.cpp, as launches of Metal kernels. torch compiles each file when it is first needed.
+"""The native ops, as launches of Metal kernels. torch compiles each file when it is first needed.
 
 A kernel takes its matrices, then one struct of integers, then its floats. The struct starts with each matrix's row
 stride: 0 for a single row, which broadcasts, and -1 for an absent matrix.
@@ -13,13 +13,14 @@ from typing import Any
 import torch
 
 from iris_cli.errors import IrisError, first_line
+from iris_cli.kernels.backends.native import check
+from iris_cli.kernels.backends.native.library import FORMAT_NUMBERS, Optional
 from iris_cli.kernels.contract import F32, Tensor
 from iris_cli.kernels.runtime.build import NATIVE
 
 SOURCES = Path(__file__).parent
 TYPES = {F32: "float", torch.float16: "half", torch.bfloat16: "bfloat"}
 THREADS = 256  # to a threadgroup
-Optional = Tensor | None
 
 
 def source(file: str, types: tuple[torch.dtype, ...], form: int | None = None) -> str:
@@ -27,6 +28,7 @@ def source(file: str, types: tuple[torch.dtype, ...], form: int | None = None) -
     front = "".join(f"using {alias} = {TYPES[dtype]};\n" for alias, dtype in zip("TU", types, strict=False))
     if form is not None:  # Metal has no C++ library, and keeps its constants in an address space
         decoder = re.sub(r"#(include|pragma) .*", "", (NATIVE / "formats.h").read_text("utf-8"))
+        front += "#define IRIS_NAN NAN\n#define IRIS_INLINE inline __attribute__((always_inline))\n"
         front += decoder.replace("static constexpr", "static constant constexpr") + f"#define FORMAT {form}\n"
     common, own = ((SOURCES / f"{name}.metal").read_text("utf-8") for name in ("common", file))
     return common + front + own
@@ -55,7 +57,6 @@ def _launch(
     across: int | None = None,
 ) -> None:
     """`threads` counts all threads, and the grid ends exactly there. With `across`, a threadgroup is that one row."""
-    assert all(x is None or (x.ndim == 2 and (x.shape[1] == 1 or x.stride(1) == 1)) for x in matrices)
     strides = [-1 if x is None else x.stride(0) if len(x) > 1 else 0 for x in matrices]
     width = min(threads[0], THREADS)
     kernel(
@@ -71,43 +72,30 @@ def _elements(x: Tensor) -> tuple[int, int]:
     return x.shape[1], x.shape[0]
 
 
-def _typed(dtype: torch.dtype, *matrices: Optional) -> None:
-    """Metal would read a buffer of another type as this one."""
-    if any(x is not None and x.dtype != dtype for x in matrices):
-        raise RuntimeError("iris: an argument has the wrong type")
-
-
-class Library:
-    def combine(
-        self, out: Tensor, base: Optional, value: Tensor, gate: Optional, bias: Optional, alpha: float, stream: int
-    ) -> None:
-        _typed(out.dtype, base)
-        _typed(F32, gate, bias)
+class MetalLibrary:
+    def combine(self, out: Tensor, base: Optional, value: Tensor, gate: Optional, bias: Optional, alpha: float) -> None:
+        check.combine(out, base, value, gate, bias)
         kernel = _kernel("elementwise", "combine", (out.dtype, value.dtype))
         _launch(kernel, [out, base, value, gate, bias], [], [alpha], _elements(out))
 
-    def swiglu(self, out: Tensor, gate: Tensor, up: Optional, stream: int) -> None:
-        _typed(out.dtype, gate, up)
+    def swiglu(self, out: Tensor, gate: Tensor, up: Optional) -> None:
+        check.swiglu(out, gate, up)
         _launch(_kernel("elementwise", "swiglu", (out.dtype,) * 2), [out, gate, up], [], [], _elements(out))
 
-    def upsample(self, out: Tensor, phases: Tensor, bias: Optional, width: int, stream: int) -> None:
-        _typed(out.dtype, phases)
-        _typed(F32, bias)
+    def upsample(self, out: Tensor, phases: Tensor, bias: Optional, width: int) -> None:
+        check.upsample(out, phases, bias, width)
         kernel = _kernel("elementwise", "upsample", (out.dtype,) * 2)
         _launch(kernel, [out, phases, bias], [width, out.shape[1]], [], _elements(out))
 
-    def dequantize(
-        self, out: Tensor, data: Tensor, scales: Optional, run_scales: Optional, form: int, stream: int
-    ) -> None:
-        _typed(torch.uint8, data, run_scales)
-        _typed(F32, scales)
-        kernel = _kernel("dequantize", "dequantize_rows", (out.dtype,), form)
+    def dequantize(self, out: Tensor, data: Tensor, scales: Optional, run_scales: Optional, form: str) -> None:
+        check.dequantize(out, data, scales, run_scales, form)
+        kernel = _kernel("dequantize", "dequantize_rows", (out.dtype,), FORMAT_NUMBERS[form])
         _launch(kernel, [out, data, scales, run_scales], [], [], (out.shape[1] // 8, len(out)))
 
     def norm(
         self,
         out: Tensor,
-        scales: None,
+        scales: Optional,
         x: Tensor,
         value: Optional,
         gate: Optional,
@@ -118,11 +106,10 @@ class Library:
         shift: Optional,
         eps: float,
         center: bool,
-        stream: int,
     ) -> None:
         vectors = [gate, value_weight, weight, scale, shift]
-        _typed(out.dtype, value)
-        _typed(F32, x, *vectors)
+        check.require(scales is None, "no FP8 on Metal")
+        check.norm(out, None, x, value, *vectors)
         kernel, integers = _kernel("rows", "row_norm", (out.dtype,)), [x.shape[1], center]
         _launch(kernel, [out, x, value, *vectors], integers, [value_eps, eps], (THREADS, len(x)), THREADS)
 
@@ -135,15 +122,14 @@ class Library:
         q_heads: int,
         eps: float,
         halves: bool,
-        stream: int,
     ) -> None:
-        _typed(F32, q_weight, k_weight, rope)
+        check.head_norm_rope(qk, q_weight, k_weight, rope)
         kernel, size = _kernel("rows", "head_norm_rope", (qk.dtype,)), rope.shape[1]
         threads = 32 * (qk.shape[1] // size), len(qk)
         _launch(kernel, [qk, q_weight, k_weight, rope], [size, q_heads, halves], [eps], threads, 32)
 
-    def group_stats(self, stats: Tensor, x: Tensor, prior: Optional, scratch: Tensor, stream: int) -> None:
-        _typed(F32, stats, prior, scratch)
+    def group_stats(self, stats: Tensor, x: Tensor, prior: Optional, scratch: Tensor) -> None:
+        check.group_stats(stats, x, prior, scratch)
         (pixels, channels), shares = x.shape, len(scratch)
         moments, pool = (_kernel("group_norm", name, (x.dtype,)) for name in ("channel_moments", "pool_moments"))
         _launch(moments, [scratch, x], [pixels, shares], [], (channels, shares))
@@ -151,9 +137,8 @@ class Library:
         _launch(pool, [stats, scratch, prior], integers, [], (THREADS, len(stats)), THREADS)
 
     def group_norm(
-        self, out: Tensor, x: Tensor, stats: Tensor, weight: Tensor, bias: Optional, eps: float, silu: bool, stream: int
+        self, out: Tensor, x: Tensor, stats: Tensor, weight: Tensor, bias: Optional, eps: float, silu: bool
     ) -> None:
-        _typed(out.dtype, x)
-        _typed(F32, stats, weight, bias)
+        check.group_norm(out, x, stats, weight, bias)
         kernel, integers = _kernel("group_norm", "group_norm", (x.dtype,)), [x.shape[1] // len(stats), silu]
         _launch(kernel, [out, x, stats, weight, bias], integers, [eps], _elements(out))

@@ -4,31 +4,42 @@ from typing import Any
 
 import torch
 
+from iris_cli.kernels.backends.native.library import FORMAT_NUMBERS, Library
 from iris_cli.kernels.backends.reference import TorchOps
 from iris_cli.kernels.contract import F32, Operand, Packed, Scaled, Tensor, Update, Weight
-from iris_cli.kernels.quant.formats import FORMATS, rotation_matrix
+from iris_cli.kernels.quant.formats import rotation_matrix
 
-FORMAT_NUMBERS = {name: number for number, name in enumerate(FORMATS)}
+
+class Binding:
+    """A torch extension's ops, which take a stream."""
+
+    def __init__(self, ops: Any, stream: Any) -> None:
+        self.ops, self.stream = ops, stream
+
+    def __getattr__(self, name: str) -> Any:
+        op = getattr(self.ops, name)
+        if name == "matmul" or (name == "attention" and not self.stream):
+            return op
+        return lambda *a: op(
+            *(FORMAT_NUMBERS[x] if isinstance(x, str) else x for x in a), self.stream() if self.stream else 0
+        )
 
 
 class NativeOps(TorchOps):
     fused = True
     shares: int  # how many parts a picture's statistics are summed in, at most
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, quantize: str | None, library: Any) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, quantize: str | None, library: Library) -> None:
         super().__init__(device, dtype, quantize)
         self.library = library
 
-    def _stream(self) -> int:
-        return 0
-
     def _finish(self, x: Tensor, bias: Tensor | None, residual: Tensor | None) -> None:
-        self.library.combine(x, residual, x, None, bias, 1.0, self._stream())
+        self.library.combine(x, residual, x, None, bias, 1.0)
 
     def dequantize(self, packed: Packed, out: Tensor) -> Tensor:
-        size, number = packed.rotation, FORMAT_NUMBERS[packed.format]
+        size = packed.rotation
         plain = self.empty(*out.shape, dtype=out.dtype) if size else out
-        self.library.dequantize(plain, packed.data, packed.scales, packed.run_scales, number, self._stream())
+        self.library.dequantize(plain, packed.data, packed.scales, packed.run_scales, packed.format)
         if size:
             turned = plain.view(-1, size) @ self.upload(rotation_matrix(size), out.dtype)
             self.copy(turned.view(out.shape), out)
@@ -48,50 +59,38 @@ class NativeOps(TorchOps):
     ) -> Operand:
         value, gate, value_weight, value_eps = update or (None, None, None, 0.0)
         data, scales = (out.data, out.scales) if isinstance(out, Scaled) else (out, None)
-        self.library.norm(
-            data, scales, x, value, gate, value_weight, value_eps, weight, scale, shift, eps, center, self._stream()
-        )
+        self.library.norm(data, scales, x, value, gate, value_weight, value_eps, weight, scale, shift, eps, center)
         return out
 
     def add(self, x: Tensor, value: Tensor, gate: Tensor | None = None, alpha: float = 1.0) -> None:
-        self.library.combine(x, x, value, gate, None, alpha, self._stream())
+        self.library.combine(x, x, value, gate, None, alpha)
 
     def copy(self, x: Tensor, out: Tensor) -> Tensor:
-        self.library.combine(out, None, x, None, None, 1.0, self._stream())
+        self.library.combine(out, None, x, None, None, 1.0)
         return out
 
     def head_norm_rope(
         self, qk: Tensor, q_heads: int, q_weight: Tensor, k_weight: Tensor, rope: Tensor, eps: float, *, halves: bool
     ) -> None:
-        self.library.head_norm_rope(qk, q_weight, k_weight, rope, q_heads, eps, halves, self._stream())
+        self.library.head_norm_rope(qk, q_weight, k_weight, rope, q_heads, eps, halves)
 
     def _swiglu(self, gate: Tensor, up: Tensor | None, out: Tensor) -> None:
-        self.library.swiglu(out, gate, up, self._stream())
-
-    def _scaled(self, rows: int, cols: int) -> Scaled:
-        return Scaled(self.empty(rows, cols, dtype=torch.uint8), self.empty(rows, 1, dtype=F32))
-
-    def _quantized(self, x: Tensor) -> Scaled:
-        out = self._scaled(*x.shape)
-        self.library.quantize(out.data, out.scales, x, None, None, self._stream())
-        return out
+        self.library.swiglu(out, gate, up)
 
     def group_stats(self, x: Tensor, groups: int, prior: Tensor | None = None) -> Tensor:
         height, width, channels = x.shape
         stats = self.empty(groups, 3, dtype=F32)
         scratch = self.empty(min(self.shares, -(-height * width // 64)), 2 * channels, dtype=F32)
-        self.library.group_stats(stats, x.flatten(0, 1), prior, scratch, self._stream())
+        self.library.group_stats(stats, x.flatten(0, 1), prior, scratch)
         return stats
 
     def group_norm(self, x: Tensor, stats: Tensor, weight: Weight, eps: float, *, silu: bool) -> Tensor:
         out = self.empty(*x.shape)
-        self.library.group_norm(
-            out.flatten(0, 1), x.flatten(0, 1), stats, weight.data, weight.bias, eps, silu, self._stream()
-        )
+        self.library.group_norm(out.flatten(0, 1), x.flatten(0, 1), stats, weight.data, weight.bias, eps, silu)
         return out
 
     def upsample(self, phases: Tensor, bias: Tensor | None) -> Tensor:
         height, width, channels = phases.shape
         out = self.empty(2 * height - 2, 2 * width - 2, channels // 4)
-        self.library.upsample(out.flatten(0, 1), phases.flatten(0, 1), bias, width - 1, self._stream())
+        self.library.upsample(out.flatten(0, 1), phases.flatten(0, 1), bias, width - 1)
         return out

@@ -1,14 +1,7 @@
-// Decodes the quantised formats of kernels/formats.py, a few neighbouring values at a time. It needs only integer and
+// Decodes the quantised formats of quant/formats.py, a few neighbouring values at a time. It needs only integer and
 // float arithmetic, so the same text serves the CPU and the GPUs.
 #pragma once
-#include <cmath>
-#include <cstdint>
-
-#if defined(__CUDACC__) || defined(__HIPCC__)
-#define IRIS_DECODER __device__ inline
-#else
-#define IRIS_DECODER inline __attribute__((always_inline))
-#endif
+#include "prelude.h"
 
 namespace iris {
 
@@ -24,33 +17,33 @@ struct Size {
 
 // A float of a sign, E bits of exponent and M of mantissa, taken as finite.
 template <int E, int M>
-IRIS_DECODER float minifloat(int bits) {
+IRIS_INLINE float minifloat(int bits) {
   const int exponent = bits >> M & ((1 << E) - 1), mantissa = bits & ((1 << M) - 1);
   const float unit = 1.0f / float(1 << ((1 << (E - 1)) - 1 + M));
   const float size = float(exponent ? mantissa + (1 << M) : 2 * mantissa) * float(1 << (exponent < 30 ? exponent : 30));
   return size * (bits >> (E + M) ? -unit : unit);
 }
 
-IRIS_DECODER float from_half(int bits) { return minifloat<5, 10>(bits) + ((bits & 0x7c00) == 0x7c00 ? NAN : 0.0f); }
-IRIS_DECODER float from_e4m3(int bits) { return minifloat<4, 3>(bits) + ((bits & 0x7f) == 0x7f ? NAN : 0.0f); }
+IRIS_INLINE float from_half(int bits) { return minifloat<5, 10>(bits) + ((bits & 0x7c00) == 0x7c00 ? IRIS_NAN : 0.0f); }
+IRIS_INLINE float from_e4m3(int bits) { return minifloat<4, 3>(bits) + ((bits & 0x7f) == 0x7f ? IRIS_NAN : 0.0f); }
 
-IRIS_DECODER int iq4_level(int code) {
+IRIS_INLINE int iq4_level(int code) {
   const uint32_t four = code < 4 ? 0xbfad9881u : code < 8 ? 0xf6eaddcfu : code < 12 ? 0x26190d01u : 0x71594535u;
   return int8_t(four >> 8 * (code & 3));
 }
 
 template <class Bytes>
-IRIS_DECODER float half_at(Bytes b) { return from_half(b[0] | b[1] << 8); }
+IRIS_INLINE float half_at(Bytes b) { return from_half(b[0] | b[1] << 8); }
 
 // Field `index + i` of W bits, where the lowest fields of Run bytes come first, then their next ones, and so on.
 template <int W, int Run, class Bytes>
-IRIS_DECODER int field(Bytes b, unsigned index, int i = 0) {
+IRIS_INLINE int field(Bytes b, unsigned index, int i = 0) {
   return b[index / (8 / W * Run) * Run + index % Run + i] >> index / Run % (8 / W) * W & ((1 << W) - 1);
 }
 
 // Writes `factor` times values `col` to `col + N - 1` of a row. N is 8 or 16, and divides `col`.
 template <int F, int N, class Bytes, class Floats>
-IRIS_DECODER void decode(Bytes row, unsigned col, float factor, Floats out) {
+IRIS_INLINE void decode(Bytes row, unsigned col, float factor, Floats out) {
   constexpr int kValues = F < Q8_0 ? 16 : F <= Q5_1 || F == IQ4_NL ? 32 : 256, kBytes = Size<F>::value * kValues / 256;
   const Bytes b = row + col / kValues * kBytes;
   const unsigned at = col % kValues;

@@ -1,0 +1,71 @@
+"""The fused kernels that the CPU, CUDA, HIP and Metal each have. kernels/contract.py says what they compute."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+
+from iris_cli.kernels.contract import F32, Tensor
+from iris_cli.kernels.quant.formats import FORMATS
+
+Optional = Tensor | None
+FORMAT_NUMBERS = {name: number for number, name in enumerate(FORMATS)}  # `Format` in formats.h
+TYPE_NUMBERS = {F32: 0, torch.bfloat16: 1, torch.float16: 2, torch.uint8: 3}  # `Type` in view.h
+
+
+class View(NamedTuple):
+    """A matrix as view.h has it. An absent one is all zeros, and a single row has stride 0, so that it broadcasts."""
+
+    data: int = 0
+    rows: int = 0
+    cols: int = 0
+    stride: int = 0
+    type: int = 0
+
+    @staticmethod
+    def of(x: Optional) -> "View":
+        if x is None:
+            return View()
+        rows, cols = x.shape
+        return View(x.data_ptr(), rows, cols, x.stride(0) if rows > 1 else 0, TYPE_NUMBERS[x.dtype])
+
+
+class Library(Protocol):
+    """Each method checks its arguments with check.py, and queues the work. Pictures arrive as one row a pixel."""
+
+    def combine(self, out: Tensor, base: Optional, value: Tensor, gate: Optional, bias: Optional, alpha: float) -> None:
+        """`out = base + alpha * gate * value + bias`. `base` may be `out` itself."""
+
+    def swiglu(self, out: Tensor, gate: Tensor, up: Optional) -> None: ...
+
+    def norm(
+        self,
+        out: Tensor,
+        scales: Optional,
+        x: Tensor,
+        value: Optional,
+        gate: Optional,
+        value_weight: Optional,
+        value_eps: float,
+        weight: Optional,
+        scale: Optional,
+        shift: Optional,
+        eps: float,
+        center: bool,
+    ) -> None:
+        """Only CUDA takes `scales`, and then writes FP8 bytes."""
+
+    def head_norm_rope(
+        self, qk: Tensor, q_weight: Tensor, k_weight: Tensor, rope: Tensor, q_heads: int, eps: float, halves: bool
+    ) -> None: ...
+
+    def dequantize(self, out: Tensor, data: Tensor, scales: Optional, run_scales: Optional, form: str) -> None:
+        """A packed matrix, without its rotation."""
+
+    def group_stats(self, stats: Tensor, x: Tensor, prior: Optional, scratch: Tensor) -> None:
+        """Each row of `scratch` takes the sums of one share of the pixels. A fixed order keeps the result the same."""
+
+    def group_norm(
+        self, out: Tensor, x: Tensor, stats: Tensor, weight: Tensor, bias: Optional, eps: float, silu: bool
+    ) -> None: ...
+
+    def upsample(self, out: Tensor, phases: Tensor, bias: Optional, width: int) -> None: ...
