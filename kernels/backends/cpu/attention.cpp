@@ -1,7 +1,5 @@
 // Attention in bf16: a panel of queries against blocks of keys, with a running softmax.
 #ifdef IRIS_MATMULS
-#include <cmath>
-
 #include "panels.h"
 
 namespace iris {
@@ -43,40 +41,45 @@ void soften(Line* scores, int64_t keys, float scale, Line& peak, Line& total, Li
 
 }  // namespace
 
-void attention(View out, View q, View k, View v, int heads, bool causal) {
+IRIS_ENTRY iris_attention(const View& out, const View& q, const View& k, const View& v, int heads, bool causal) {
   const int64_t size = q.cols / heads, shared = q.cols / k.cols, panels = ceil_div(q.rows, kLanes);
   const int64_t stride = 16 * (ceil_div(v.rows, 32) | 1), runs = ceil_div(v.cols, 16);  // odd, to spread over the cache
   const Lines storage = lines(runs * stride / 4);
-  int32_t* transposed = reinterpret_cast<int32_t*>(storage.get());
-  torch::stable::parallel_for(0, runs, 1, [&](int64_t begin, int64_t end) {
+  if (!allocated(storage)) return false;
+  int32_t* transposed = reinterpret_cast<int32_t*>(storage.data());
+  const bool ready = parallel_for(0, runs, 1, [&](int64_t begin, int64_t end) {
     for (int64_t run = begin; run < end; ++run) transpose_values(v, 16 * run, transposed + 16 * run * stride, stride);
+    return true;
   });
   const __m512i lane = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
-  std::atomic<int64_t> next = 0;
-  torch::stable::parallel_for(0, heads * panels, 1, [&](int64_t, int64_t) {
+  int64_t next = 0;
+  return ready && parallel_for(0, heads * panels, 1, [&](int64_t, int64_t) {
     const Lines queries = lines(size / 2), scores = lines(kBlock), weights = lines(kBlock / 2), sums = lines(size + kRows);
-    for (int64_t task; (task = next++) < heads * panels;) {
+    if (!allocated(queries, scores, weights, sums)) return false;
+    for (int64_t task; (task = take(next)) < heads * panels;) {
       const int64_t head = task / panels, group = head / shared, row = task % panels * kLanes;
-      const int64_t seen = causal ? std::min(k.rows, row + kLanes) : k.rows;
-      pack(words(q).part(row, kLanes, head * size / 2, size / 2), queries.get());
+      const int64_t seen = causal ? min(k.rows, row + kLanes) : k.rows;
+      pack(words(q).part(row, kLanes, head * size / 2, size / 2), queries.data());
       Line peak, total = {};
-      std::fill_n(peak.part, 4, _mm512_set1_ps(-3e38f));
-      std::fill_n(sums.get(), size + kRows, Line{});
+      for (__m512& part : peak.part) part = _mm512_set1_ps(-3e38f);
+      fill_n(sums.data(), size + kRows, Line{});
       for (int64_t key = 0; key < seen; key += kBlock) {
-        const int64_t keys = std::min<int64_t>(kBlock, seen - key);
-        multiply<false>(words(k).part(key, keys, group * size / 2, size / 2), queries.get(), scores.get(), false);
-        for (int64_t i = std::max<int64_t>(0, row - key); causal && i < keys; ++i) {
+        const int64_t keys = min<int64_t>(kBlock, seen - key);
+        multiply<false>(words(k).part(key, keys, group * size / 2, size / 2), queries.data(), scores.data(), false);
+        for (int64_t i = max<int64_t>(0, row - key); causal && i < keys; ++i) {
           for (int j = 0; j < 4; ++j) {
             const __mmask16 future = _mm512_cmplt_epi32_mask(lane, _mm512_set1_epi32(key + i - row - 16 * j));
-            scores[i].part[j] = _mm512_mask_mov_ps(scores[i].part[j], future, _mm512_set1_ps(-INFINITY));
+            scores[i].part[j] = _mm512_mask_mov_ps(scores[i].part[j], future, _mm512_set1_ps(-__builtin_inff()));
           }
         }
-        soften(scores.get(), keys, 1.44269504f / std::sqrt(float(size)), peak, total, sums.get(), size, weights.get());
+        const float scale = 1.44269504f / __builtin_sqrtf(float(size));
+        soften(scores.data(), keys, scale, peak, total, sums.data(), size, weights.data());
         const Words values = {transposed + group * size * stride + key / 2, size, ceil_div(keys, 2), stride};
-        multiply<false>(values, weights.get(), sums.get(), true);
+        multiply<false>(values, weights.data(), sums.data(), true);
       }
       write_out(out, row, head * size, size, [&](int64_t i, int j) { return sums[i].part[j] / total.part[j]; });
     }
+    return true;
   });
 }
 

@@ -1,48 +1,31 @@
 """The `cpu` backend: our fused C++ ops, and our own matmuls where they beat oneDNN's."""
 
 import math
-import os
-import shlex
-import shutil
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 
 from iris_cli.errors import IrisError
-from iris_cli.kernels.backends.native.backend import Binding, NativeOps
+from iris_cli.kernels.backends.cpu import compilers
+from iris_cli.kernels.backends.cpu.library import CpuLibrary, whole_words
+from iris_cli.kernels.backends.native.backend import NativeOps
 from iris_cli.kernels.contract import F32, Operand, Scaled, Tensor, Weight
-from iris_cli.kernels.runtime import build
 from iris_cli.kernels.runtime.device import TorchDevice
 
 HUGE = 4 << 20  # bytes
-VECTOR_FLAGS = {
-    "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c", "-mprefer-vector-width=512"),
-    "AVX2": ("-mavx2", "-mfma", "-mf16c"),
-}
-
-
-def compiler() -> list[str]:
-    command = shlex.split(os.environ.get("CXX") or "c++")
-    if not shutil.which(command[0]):
-        raise IrisError(f"the C++ compiler `{command[0]}` was not found; install g++ or clang, or set CXX")
-    return command
+VECTORS = {"AVX512": compilers.AVX512, "AVX2": compilers.AVX2}
 
 
 def own_matmuls() -> bool:
-    """Whether matmuls.cpp suits this processor. Where there is AMX, oneDNN has a faster unit than ours uses."""
+    """Whether matmul.cpp suits this processor. Where there is AMX, oneDNN has a faster unit than ours uses."""
     features = torch.cpu.get_capabilities()
     return bool(features.get("avx512_bf16") and features.get("avx512_vnni") and not features.get("amx_bf16"))
 
 
-def extension() -> build.Extension:
-    # Named instruction sets, never -march=native: they are the cache key, and machines may share a cache.
-    vectors = VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())
-    if own_matmuls():
-        vectors = (*VECTOR_FLAGS["AVX512"], "-mavx512bf16", "-mavx512vnni", "-DIRIS_MATMULS")
-    flags = ("-fPIC", "-fvisibility=hidden", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", *vectors)
-    return build.Extension("cpu", compiler, flags)
+def target() -> compilers.Target:
+    vectors = VECTORS.get(torch.backends.cpu.get_cpu_capability(), ())
+    return compilers.Target.here(compilers.MATMULS if own_matmuls() else vectors)
 
 
 class HugePageDevice(TorchDevice):
@@ -59,7 +42,7 @@ class CpuOps(NativeOps):
     name = "cpu"
     device_class = HugePageDevice
     shares = 1024
-    library: Any
+    library: CpuLibrary
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, quantize: str | None, notify: Callable[[str], None]
@@ -69,15 +52,17 @@ class CpuOps(NativeOps):
         # Without these instructions oneDNN's sums of matmuls saturate at 16 bits.
         if quantize and not any(torch.cpu.get_capabilities().get(name) for name in ("avx512_vnni", "avx_vnni")):
             raise IrisError("this processor lacks VNNI, which int8 matmuls need; leave out --quantize")
-        super().__init__(device, dtype, quantize, Binding(build.load(extension(), notify), None))
-        self.onednn = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in VECTOR_FLAGS
+        compiler = compilers.find()
+        super().__init__(device, dtype, quantize, CpuLibrary(compilers.built(compiler, target(), notify)))
+        self.route = compiler.name
+        self.onednn = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in VECTORS
         self.own = own_matmuls()
 
     def _widens(self) -> bool:
         return self.own and self.dtype == torch.bfloat16
 
     def _matmul(self, x: Tensor, matrix: Tensor, out: Tensor) -> None:
-        if self.own and x.dtype == torch.bfloat16 and _whole_words(x, matrix):
+        if self.own and x.dtype == torch.bfloat16 and whole_words(x, matrix):
             self.library.matmul(out, x, None, matrix, None)
         elif out.dtype != x.dtype:
             self._matmul(x.float(), matrix.float(), out)
@@ -93,14 +78,14 @@ class CpuOps(NativeOps):
         if halves and weight.scales is not None:
             tokens, (gate, up), (gate_scales, up_scales) = self._quantized(x), halves, weight.scales.chunk(2)
             self.library.matmul(self._after(lead, out), tokens.data, tokens.scales, gate, gate_scales, up, up_scales)
-        elif halves and all(half.dtype == x.dtype for half in halves) and _whole_words(x, *halves):
+        elif halves and all(half.dtype == x.dtype for half in halves) and whole_words(x, *halves):
             self.library.matmul(self._after(lead, out), x, None, halves[0], None, halves[1], None)
         else:
             super().gated_linear(x, weight, out, lead)
         return out
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, *, causal: bool = False) -> Tensor:
-        if not (self._widens() and _whole_words(q, k) and q.shape[1] // heads % 2 == 0):
+        if not (self._widens() and whole_words(q, k) and q.shape[1] // heads % 2 == 0):
             return super().attention(q, k, v, heads, causal=causal)
         out = self.empty(*q.shape)
         self.library.attention(out, q, k, v, heads, causal)
@@ -108,7 +93,7 @@ class CpuOps(NativeOps):
 
     def _quantized(self, x: Tensor) -> Scaled:
         out = Scaled(self.empty(*x.shape, dtype=torch.uint8), self.empty(len(x), 1, dtype=F32))
-        self.library.quantize(out.data, out.scales, x, None, None)
+        self.library.quantize(out.data, out.scales, x)
         return out
 
     def _quantize_weight(self, matrix: Tensor) -> Scaled:
@@ -141,7 +126,3 @@ def _halves(weight: Weight) -> tuple[Tensor, ...] | None:
     parts = tuple(part for part in weight.parts if isinstance(part, Tensor))
     parts = parts[0].chunk(2) if len(parts) == 1 else parts
     return parts if weight.plain and [2 * len(part) for part in parts] == [weight.rows] * 2 else None
-
-
-def _whole_words(*matrices: Tensor) -> bool:
-    return all((x.shape[1] | x.stride(0) | int(x.storage_offset())) % 2 == 0 for x in matrices)

@@ -4,13 +4,8 @@
 // weights are used straight from their mapped files. A word is two bf16 or four bytes.
 #pragma once
 #include <immintrin.h>
-#include <torch/csrc/stable/ops.h>
 
-#include <algorithm>
-#include <atomic>
-#include <memory>
-
-#include "ops.h"
+#include "base.h"
 
 namespace iris {
 
@@ -20,18 +15,19 @@ constexpr int kBlock = 384;            // rows, or keys, that take a panel in tu
 struct Line {
   __m512 part[4];  // one word for each token of a panel
 };
-using Lines = std::unique_ptr<Line[]>;
+using Lines = Buffer<Line>;
 
-inline Lines lines(int64_t count) { return Lines(new Line[count]); }
+inline Lines lines(int64_t count) { return Lines(count); }
+inline int64_t take(int64_t& next) { return __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED); }
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-inline __mmask16 first(int64_t count) { return (1u << std::clamp<int64_t>(count, 0, 16)) - 1; }
+inline __mmask16 first(int64_t count) { return (1u << min<int64_t>(max<int64_t>(count, 0), 16)) - 1; }
 
 // A matrix as words.
 struct Words {
   const int32_t* data;
   int64_t rows, cols, stride;
   Words part(int64_t row, int64_t count, int64_t col, int64_t width) const {
-    return {data + row * stride + col, std::min(count, rows - row), std::min(width, cols - col), stride};
+    return {data + row * stride + col, min(count, rows - row), min(width, cols - col), stride};
   }
 };
 
@@ -51,7 +47,8 @@ inline void transpose(__m512 (&v)[16]) {
       next[2 * i] = _mm512_permutex2var_ps(v[i], low, v[i + 8]);
       next[2 * i + 1] = _mm512_permutex2var_ps(v[i], high, v[i + 8]);
     }
-    std::copy_n(next, 16, v);
+#pragma GCC unroll 16
+    for (int i = 0; i < 16; ++i) v[i] = next[i];
   }
 }
 
@@ -61,11 +58,11 @@ inline void pack(Words x, Line* panel, int32_t flip = 0) {
     for (int64_t col = 0; col < x.cols; col += 16) {
       __m512 v[16];
       for (int i = 0; i < 16; ++i) {
-        const int32_t* row = x.data + std::min<int64_t>(16 * j + i, x.rows - 1) * x.stride;
+        const int32_t* row = x.data + min<int64_t>(16 * j + i, x.rows - 1) * x.stride;
         v[i] = __m512(_mm512_maskz_loadu_epi32(first(x.cols - col), row + col) ^ _mm512_set1_epi32(flip));
       }
       transpose(v);
-      for (int i = 0; i < std::min<int64_t>(16, x.cols - col); ++i) panel[col + i].part[j] = v[i];
+      for (int i = 0; i < min<int64_t>(16, x.cols - col); ++i) panel[col + i].part[j] = v[i];
     }
   }
 }
@@ -76,9 +73,9 @@ void write_out(const View& out, int64_t row, int64_t col, int64_t count, F value
   for (int j = 0; j < 4; ++j) {
     for (int64_t start = 0; start < count; start += 16) {
       __m512 v[16];
-      for (int i = 0; i < 16; ++i) v[i] = value(std::min(start + i, count - 1), j);
+      for (int i = 0; i < 16; ++i) v[i] = value(min(start + i, count - 1), j);
       transpose(v);
-      for (int t = 0; t < std::min<int64_t>(16, out.rows - row - 16 * j); ++t) {
+      for (int t = 0; t < min<int64_t>(16, out.rows - row - 16 * j); ++t) {
         const int64_t at = (row + 16 * j + t) * out.stride + col + start;
         if (out.type == Type::F32) {
           _mm512_mask_storeu_ps(static_cast<float*>(out.data) + at, first(count - start), v[t]);
@@ -99,14 +96,14 @@ void multiply(Words a, const Line* panel, Line* sums, bool accumulate) {
     __m512 sum[kRows][4];
 #pragma GCC unroll 6
     for (int r = 0; r < kRows; ++r) {
-      rows[r] = a.data + std::min(start + r, a.rows - 1) * a.stride;
+      rows[r] = a.data + min(start + r, a.rows - 1) * a.stride;
 #pragma GCC unroll 4
       for (int j = 0; j < 4; ++j) sum[r][j] = accumulate ? sums[r].part[j] : _mm512_setzero_ps();
     }
     const char* ahead = reinterpret_cast<const char*>(rows[0]);
     for (int64_t k = 0; k < a.cols; ++k) {
       // The next group's rows, one cache line at a time.
-      _mm_prefetch(ahead + 4 * ((kRows + std::min<int64_t>(k & 7, kRows - 1)) * a.stride + (k & ~7)), _MM_HINT_T1);
+      _mm_prefetch(ahead + 4 * ((kRows + min<int64_t>(k & 7, kRows - 1)) * a.stride + (k & ~7)), _MM_HINT_T1);
 #pragma GCC unroll 6
       for (int r = 0; r < kRows; ++r) {
         const __m512i word = _mm512_set1_epi32(rows[r][k]);
