@@ -22,6 +22,7 @@ def rows(name, text):
         "prompt,seed\na cat,7",
         "| Prompt | Seed |\n|---|--:|\n| a cat | 7 |".replace("--:", "---:"),
         '--seed 7 --prompt "a cat"',
+        "--prompt a cat\xa0--seed\xa07",
         "My list\n\nprompt;seed\na cat;7",
     ],
 )
@@ -40,6 +41,8 @@ def test_what_is_read(name, text):
         ("a cat,7,512\na dog,8,512", "table"),
         ("name,number\na cat,7\na dog,8", "table"),
         ("a cat\t7", "tabs"),
+        ("a cat\na\0dog", "line 2: .* NUL"),
+        ("prompt,seed,steps\na cat,7,2\na dog,8,\nTotal,15,2", "totals"),
         ("a cat,\n" * 60 + "prompt,seed\nzebra,", "header"),
         ('[{"prompt": "a cat"}, {"prompt": "a dog"}]', "JSON array"),
         ('["a cat", "a dog"]', "JSON array"),
@@ -79,6 +82,23 @@ def test_what_is_refused(name, text, words):
 def test_rows_above_the_header_are_not_lost(text):
     with pytest.raises(IrisError, match="line 1: this row is above the header"):
         rows("x.csv", text)
+
+
+def test_a_name_that_the_locale_cannot_spell(monkeypatch):
+    monkeypatch.setattr("os.fsencode", lambda name: str(name).encode("ascii"))
+    with pytest.raises(IrisError, match="output can't be a file's name"):
+        rows("x.csv", "prompt,output\na cat,Zoë.png")
+
+
+def test_total_can_be_a_prompt():
+    found = rows("x.csv", "prompt,seed,circular\ntotal,,\nTotal,7,yes\ntotal eclipse,8,")
+    assert [row["prompt"] for row in found] == ["total", "Total", "total eclipse"]
+
+
+@pytest.mark.parametrize("text", ['[\n{"prompt": "a cat"}\n]', '[{"prompt": "a cat"}]', '{\n"prompt": "a cat"\n}'])
+def test_a_json_document_is_named_as_one(text):
+    with pytest.raises(IrisError, match="JSON array or object"):
+        rows("x.json", text)
 
 
 def test_a_json_number_means_what_it_says():

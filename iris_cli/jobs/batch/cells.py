@@ -1,7 +1,9 @@
 """A row's names and values, as people and spreadsheets write them, to flags and their values."""
 
+import os
 import re
 import shlex
+import sys
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from functools import lru_cache
@@ -69,7 +71,12 @@ def _value(name: str, cell: object) -> Any:
             names = cell if kind.repeatable and isinstance(cell, list) else [cell]
             if not all(isinstance(each, str) and "\0" not in each for each in names):
                 raise ValueError(kind.wanted)
+            for each in names:
+                os.fsencode(str(each))
             cell = names if kind.repeatable else cell
+    except UnicodeEncodeError:
+        encoding = sys.getfilesystemencoding()
+        raise UsageError(f"{name} can't be a file's name in {encoding}; rename it, or use a UTF-8 locale") from None
     except ValueError as wanted:
         raise UsageError(f"{name} is {str(cell)[:40]!r}, but must be {wanted}") from None
     return COLUMNS[name].read(name, cell)
@@ -108,8 +115,11 @@ A1111_HARMLESS = {
 
 def read_a1111(line: str) -> Flags:
     """Words split as a shell splits them. A prompt runs on to the next option; other options take one word."""
+    lexer = shlex.shlex(line, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    lexer.whitespace += "".join(filter(str.isspace, set(line)))  # a web page's no-break spaces too
     try:
-        words = shlex.split(line)
+        words = list(lexer)
     except ValueError as error:
         raise UsageError(f"{str(error).lower()}; put the prompt in double quotes, or leave out --prompt") from error
     options: dict[str, str] = {}

@@ -39,6 +39,7 @@ SETTING_LINE = re.compile(
     r"|(\./)?(iris|sd|sd-cli)( generate)? -|-p |<\?xml",
     re.IGNORECASE,
 )
+TOTAL = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
 LITERAL = 'to draw it as it is, write the line as {"prompt": "..."}'
 
 
@@ -112,12 +113,17 @@ def is_json_row(line: str) -> bool:
     return not keys & SCENE_KEYS or any(cells.setting(key) or key in PROMPT_NAMES for key in keys)
 
 
-def check_literal(line: str) -> None:
-    """Refuse a line of a text file that nobody would want drawn."""
+def check_whole_json(line: str) -> None:
+    """Refuse a line of a JSON array, or of an object that is spread over several lines."""
     if re.fullmatch(r"[\[\]{}],?|\[\s*[{\[].*|\[\s*\".*[\",\]]|\"[^\"]*\",", line):
         raise UsageError(
             "this is part of a JSON array or object; write one whole object on each line (jq -c '.[]' does)"
         )
+
+
+def check_literal(line: str) -> None:
+    """Refuse a line of a text file that nobody would want drawn."""
+    check_whole_json(line)
     if is_header(line):
         raise UsageError("this is a table's header; put it first, with a `prompt` column, and name the file .csv")
     if re.search(r"\S\t+\S", line):
@@ -126,6 +132,12 @@ def check_literal(line: str) -> None:
         raise UsageError(f"this is another tool's setting; put settings in a CSV's columns, or {LITERAL}")
     if option := foreign_option(line):
         raise UsageError(f"{option} would be drawn as text; start the line with --prompt to have it read, or {LITERAL}")
+
+
+def is_totals(values: Sequence[str]) -> bool:
+    """Whether a table's row is the one that a spreadsheet adds below its columns: a label, and then only numbers."""
+    label, *sums = [value.strip() for value in values if value.strip()]
+    return bool(sums and TOTAL.fullmatch(label)) and all(re.fullmatch(r"[-+\d.,'’\s]+", each) for each in sums)
 
 
 def title_like_data(header: Header, head: Sequence[str]) -> int | None:

@@ -69,7 +69,7 @@ class BatchFile:
                 if len(line) > MAX_LINE:
                     raise self.fault(number, f"the line is over {MAX_LINE:,} characters; is this the right file?")
                 if "\0" in line:
-                    raise UnicodeError
+                    raise self.fault(number, "the line holds a NUL byte, so it isn't text; save the file as UTF-8")
                 line.encode()
                 yield line.lstrip("\ufeff")  # files joined end to end keep their marks
                 number += 1
@@ -118,6 +118,7 @@ def _text_row(line: str) -> cells.Flags:
 
 
 def _json_row(line: str) -> cells.Flags:
+    guess.check_whole_json(line)
     try:
         row: Any = json.loads(line, object_pairs_hook=tuple)
     except (ValueError, RecursionError) as error:
@@ -129,6 +130,8 @@ def _json_row(line: str) -> cells.Flags:
 
 
 def _table_row(names: list[str], values: list[str]) -> cells.Flags:
+    if guess.is_totals(values):
+        raise UsageError("this is a spreadsheet's row of totals; delete it, or if it is a prompt, add a word to it")
     for column, value in enumerate(values):
         row_number = column == 0 and value.strip().isdecimal()  # as pandas and R write them
         if value.strip() and not row_number and (column >= len(names) or not names[column]):
