@@ -47,8 +47,13 @@ class Target:
 
     @property
     def flags(self) -> list[str]:
-        wide = ["-mprefer-vector-width=512"] * ("avx512f" in self.features)
-        return [*FLAGS, *wide, *["-DIRIS_MATMULS"] * (self.features == MATMULS)]
+        return [
+            *FLAGS,
+            *["-fPIC"] * (self.system != "windows"),
+            *(f"-m{feature}" for feature in self.features),
+            *["-mprefer-vector-width=512"] * ("avx512f" in self.features),
+            *["-DIRIS_MATMULS"] * (self.features == MATMULS),
+        ]
 
 
 @dataclass(frozen=True)
@@ -58,25 +63,31 @@ class Compiler:
     command: tuple[str, ...]
     name = "c++"
 
-    def arguments(self, target: Target, sources: list[str], include: str, output: str) -> list[str]:
-        flags = [*target.flags, *(f"-m{feature}" for feature in target.features), include]
-        return [*flags, "-static" if target.system == "windows" else "-fPIC", "-shared", *sources, "-o", output]
+    def steps(self, target: Target, inputs: list[str], output: str) -> list[list[str]]:
+        """The arguments of each call that the build takes."""
+        return [[*target.flags, *inputs, "-shared", *["-static"] * (target.system == "windows"), "-o", output]]
 
 
 class Zig(Compiler):
+    """Its clang and its linkers, called singly: `zig c++` would first spend minutes on a runtime that we don't use."""
+
     name = "zig"
 
-    def arguments(self, target: Target, sources: list[str], include: str, output: str) -> list[str]:
-        """`zig c++` would first spend minutes on a runtime. The kernels call only the C library that Python loaded."""
-        windows = target.system == "windows"
-        processor = "+".join(["x86_64_v4" if "avx512f" in target.features else "baseline", *target.features])
-        return [
-            *("build-lib", "-dynamic", "-OReleaseFast", "-fstrip", "-fno-compiler-rt", f"-femit-bin={output}"),
-            *("--cache-dir", "zig", "--global-cache-dir", "zig"),
-            *("-target", f"{target.machine}-{target.system}{'-gnu' * windows}", "-mcpu", processor),
-            *["-lucrtbase", "-fno-entry"] * windows,
-            *("-cflags", *target.flags, "-ffreestanding", "-fbuiltin", include, "--", *sources),
-        ]
+    def steps(self, target: Target, inputs: list[str], output: str) -> list[list[str]]:
+        triple = f"{target.machine}-{target.system}{'-gnu' * (target.system == 'windows')}"
+        headers = Path(self.command[0]).parent / "lib" / "include"
+        bare = ["-nostdinc", "-isystem", str(headers), "-ffreestanding", "-fbuiltin", "-fno-stack-protector"]
+        compile_all = ["clang", "-target", triple, *bare, *target.flags, "-c", *inputs]
+        objects = [f"{Path(each).stem}.o" for each in inputs if each.endswith(".cpp")]
+        if target.system == "windows":
+            machine = "arm64" if target.machine == "aarch64" else "i386:x86-64"
+            return [
+                compile_all,
+                ["dlltool", "-m", machine, "-d", str(SOURCES / "ucrtbase.def"), "-l", "ucrtbase.lib"],
+                ["lld-link", "-lldmingw", "-dll", "-noentry", *objects, "ucrtbase.lib", f"-out:{output}"],
+            ]
+        link = ["build-lib", "-dynamic", "-OReleaseFast", "-fno-compiler-rt", "-target", triple, *objects]
+        return [compile_all, [*link, "--cache-dir", "zig", "--global-cache-dir", "zig", f"-femit-bin={output}"]]
 
 
 def find() -> Compiler:
@@ -118,13 +129,13 @@ def _only_offers_xcode(path: str) -> bool:
 
 def _files() -> list[Path]:
     shared = [SOURCES.parent / "native" / name for name in ("formats.h", "prelude.h", "view.h")]
-    return [*shared, *sorted(path for path in SOURCES.iterdir() if path.suffix in (".h", ".cpp"))]
+    return [*shared, *sorted(path for path in SOURCES.iterdir() if path.suffix in (".h", ".cpp", ".def"))]
 
 
 def cached_path(compiler: Compiler, target: Target) -> Path:
     """The program's size tells its releases apart, without the time that running it would take."""
     size = Path(compiler.command[0]).stat().st_size
-    recipe = compiler.command, size, compiler.arguments(target, [], "", ""), target, platform.libc_ver()
+    recipe = compiler.command, size, compiler.steps(target, [], ""), target, platform.libc_ver()
     digest = hashlib.sha256(repr(recipe).encode())
     for path in _files():
         digest.update(path.read_bytes())
@@ -138,8 +149,8 @@ def built(compiler: Compiler, target: Target, notify: Callable[[str], None]) -> 
 
     def compile_in(folder: Path) -> Path:
         sources = [str(path) for path in _files() if path.suffix == ".cpp"]
-        arguments = compiler.arguments(target, sources, f"-I{SOURCES.parent / 'native'}", library.name)
-        build.run([*compiler.command, *arguments], folder, "cpu")
+        for arguments in compiler.steps(target, [f"-I{SOURCES.parent / 'native'}", *sources], library.name):
+            build.run([*compiler.command, *arguments], folder, "cpu")
         return folder / library.name
 
     if not library.exists():
