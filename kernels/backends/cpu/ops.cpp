@@ -13,6 +13,8 @@ namespace iris {
 namespace {
 
 using Row = Buffer<float>;
+// For the loops that clang would vectorise badly by itself: two lanes at a time, or with gathers.
+typedef float Eight __attribute__((vector_size(32), aligned(4), may_alias));
 
 template <class T>
 T* row_of(const View& v, int64_t row) {
@@ -103,13 +105,13 @@ inline float silu(float v) {
 
 // The lanes are summed as a tree: the compiler's own reduction adds them one by one, which is most of a head's time.
 float mean_square(const float* x, int64_t n, float about) {
-  float sums[16] = {};
+  Eight low = {}, high = {};
   for (int64_t start = 0; start + 16 <= n; start += 16) {
-    SIMD for (int i = 0; i < 16; ++i) sums[i] += (x[start + i] - about) * (x[start + i] - about);
+    const Eight *both = reinterpret_cast<const Eight*>(x + start), a = both[0] - about, b = both[1] - about;
+    low += a * a, high += b * b;
   }
-  SIMD for (int i = 0; i < 8; ++i) sums[i] += sums[i + 8];
-  SIMD for (int i = 0; i < 4; ++i) sums[i] += sums[i + 4];
-  float sum = (sums[0] + sums[2]) + (sums[1] + sums[3]);
+  const Eight sums = low + high;
+  float sum = ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]));
   for (int64_t i = n - n % 16; i < n; ++i) sum += (x[i] - about) * (x[i] - about);
   return sum / n;
 }
@@ -118,9 +120,17 @@ float mean_square(const float* x, int64_t n, float about) {
 template <int Half>
 void butterflies(float* x, int64_t n) {
   for (int64_t start = 0; start < n; start += 2 * Half) {
-    for (int i = 0; i < Half; ++i) {
-      const float a = x[start + i], b = x[start + Half + i];
-      x[start + i] = a + b, x[start + Half + i] = a - b;
+    if constexpr (Half >= 8) {
+      Eight *first = reinterpret_cast<Eight*>(x + start), *second = first + Half / 8;
+      for (int i = 0; i < Half / 8; ++i) {
+        const Eight a = first[i], b = second[i];
+        first[i] = a + b, second[i] = a - b;
+      }
+    } else {
+      for (int i = 0; i < Half; ++i) {
+        const float a = x[start + i], b = x[start + Half + i];
+        x[start + i] = a + b, x[start + Half + i] = a - b;
+      }
     }
   }
 }
