@@ -1,10 +1,12 @@
 """The `vulkan` backend on the first Vulkan device, which in CI is Mesa's software one."""
 
+import ctypes
 import gc
 import json
 import shutil
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import foreign
 import numpy as np
@@ -18,7 +20,7 @@ from toolchains import require
 
 from iris_cli import IrisError, Pipeline, Request
 from iris_cli.kernels import backends
-from iris_cli.kernels.backends.vulkan import adapters, device, matmuls
+from iris_cli.kernels.backends.vulkan import adapters, device, heap, matmuls
 from iris_cli.kernels.backends.vulkan.backend import VulkanOps
 from iris_cli.kernels.checks import selftest
 from iris_cli.kernels.checks.cases import CASES, case, conv, random_packed
@@ -90,6 +92,42 @@ def test_weights_keep_their_size_and_memory_is_counted(ops):
     assert before - ops.device.free_memory() == ops.footprint(weight) + device.buffer_of(x).size
     del placed, x
     assert ops.device.free_memory() == before > 100 << 20
+
+
+class Loader:
+    """Vulkan's, with one device. Its heaps are (size, flags, budget, usage), in MiB."""
+
+    def __init__(self, heaps):
+        self.heaps = heaps
+        self.vkCreateInstance = self.vkDestroyInstance = self.vkGetPhysicalDeviceProperties = lambda *_: 0
+
+    def vkEnumeratePhysicalDevices(self, instance, count, handles):
+        count._obj.value = 1
+
+    def vkGetPhysicalDeviceMemoryProperties2(self, handle, reference):
+        memory, told = reference._obj, heap.Budget.from_address(reference._obj.next)
+        memory.heap_count = len(self.heaps)
+        for index, (size, flags, budget, usage) in enumerate(self.heaps):
+            memory.heaps[index] = heap.Heap(size << 20, flags)
+            told.budget[index], told.usage[index] = budget << 20, usage << 20
+
+
+@pytest.mark.parametrize(
+    ("kind", "heaps", "spare"),
+    [
+        ("IntegratedGPU", [(256, 1, 0, 0), (3840, 0, 0, 0), (256, 1, 0, 0)], 3840),
+        ("IntegratedGPU", [(256, 1, 200, 50), (3840, 0, 3000, 100)], 2900),
+        ("IntegratedGPU", [(256, 1, 0, 0), (16000, 0, 0, 0)], 6000),
+        ("DiscreteGPU", [(8000, 1, 7500, 500), (16000, 0, 16000, 0), (256, 1, 200, 0)], 7000),
+    ],
+    ids=["small local heap", "budget", "little RAM", "discrete"],
+)
+def test_only_an_integrated_gpu_counts_the_hosts_heap(kind, heaps, spare, monkeypatch):
+    gpu = SimpleNamespace(info={"vendor_id": 0, "device_id": 0, "adapter_type": kind})
+    monkeypatch.setattr(heap, "adapters", lambda: [gpu])
+    monkeypatch.setattr(heap.host_memory, "available_and_total", lambda: (6000 << 20, 32000 << 20))
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: Loader(heaps))
+    assert heap.spare_bytes(gpu) == spare << 20
 
 
 def test_scales_too_small_for_a_normal_f16(ops):

@@ -8,10 +8,9 @@ from ctypes import c_uint64 as u64
 from ctypes import c_void_p as address
 from typing import Any
 
-import psutil
-
 from iris_cli.errors import IrisError
 from iris_cli.kernels.backends.vulkan.adapters import adapters
+from iris_cli.kernels.runtime import host_memory
 
 # Each structure's sType, from vulkan_core.h.
 APPLICATION, INSTANCE, MEMORY, BUDGET = 0, 1, 1000059006, 1000237000
@@ -43,6 +42,7 @@ def spare_bytes(adapter: Any) -> int:
     def model(each: Any) -> list[int]:
         return [each.info["vendor_id"], each.info["device_id"]]
 
+    discrete = adapter.info["adapter_type"] == "DiscreteGPU"
     vulkan, instance = ctypes.CDLL("vulkan-1.dll" if sys.platform == "win32" else "libvulkan.so.1"), address()
     wanted = Instance(INSTANCE, application=pointer(Application(APPLICATION, api=VERSION_1_1)))
     if vulkan.vkCreateInstance(byref(wanted), None, byref(instance)):
@@ -53,17 +53,21 @@ def spare_bytes(adapter: Any) -> int:
         for handle in map(address, handles[: count.value]):
             vulkan.vkGetPhysicalDeviceProperties(handle, properties)  # two versions, and then the two ids
             if properties[2:4] == model(adapter):
-                spare.append(_largest_heap(vulkan, handle))
+                spare.append(_largest_heap(vulkan, handle, discrete))
     finally:
         vulkan.vkDestroyInstance(instance, None)
     own = spare[[each for each in adapters() if model(each) == model(adapter)].index(adapter)]
-    return own if adapter.info["adapter_type"] == "DiscreteGPU" else min(own, psutil.virtual_memory().available)
+    return own if discrete else min(own, host_memory.available_and_total()[0])
 
 
-def _largest_heap(vulkan: Any, device: address) -> int:
-    """A driver without VK_EXT_memory_budget leaves the budget at 0, and then all of a heap counts."""
+def _largest_heap(vulkan: Any, device: address, discrete: bool) -> int:
+    """A driver without VK_EXT_memory_budget leaves the budget at 0, and then all of a heap counts.
+
+    All of an integrated GPU's heaps are the host's RAM. AMD's may call only 256 MB device-local, and use the rest.
+    """
     told = Budget(BUDGET)
     memory = Memory(MEMORY, ctypes.addressof(told))
     vulkan.vkGetPhysicalDeviceMemoryProperties2(device, byref(memory))
     heaps = zip(memory.heaps[: memory.heap_count], told.budget, told.usage, strict=False)
-    return max(int((budget or heap.size) - usage) for heap, budget, usage in heaps if heap.flags & DEVICE_LOCAL)
+    spare = [(int((budget or heap.size) - usage), heap.flags & DEVICE_LOCAL) for heap, budget, usage in heaps]
+    return max(size for size, local in spare if local or not discrete)
