@@ -109,6 +109,7 @@ class Ops(ABC):
     """One backend's arithmetic. `dtype` is the type of matrix inputs, and of results unless `out` says otherwise."""
 
     name: str
+    route: str | None = None  # what built its kernels, where that can change their rounding
     device: Device
     dtype: torch.dtype
     quantize: str | None  # fp8 or int8
@@ -123,7 +124,7 @@ class Ops(ABC):
         return self.device.upload(host, dtype or self.dtype)
 
     def without_f16(self) -> "Ops":
-        """The same backend, in f32 if it was in f16: for networks whose activations outgrow f16's range."""
+        """The same backend, in f32 if it was in f16: for a network whose activations outgrow f16's range."""
         if self.dtype != torch.float16:
             return self
         wide = copy.copy(self)
@@ -244,6 +245,12 @@ class Ops(ABC):
     @abstractmethod
     def normals(self, seed: int, drawn: tuple[int, int, int], height: int, width: int) -> Tensor:
         """Fill [channels, rows, columns] from xoshiro256**, and pick an f32 picture from it by nearest neighbour."""
+
+    def overflowed(self, x: Tensor) -> bool:
+        """Whether this is f16, and a matrix that it computed isn't finite. In f16 it waits for the device."""
+        if self.dtype != torch.float16:
+            return False
+        return not self.device.download(self.group_stats(x.view(1, *x.shape), 1)).isfinite().all()
 
     @abstractmethod
     def pixels(self, x: Tensor) -> NDArray[np.uint8]:

@@ -3,7 +3,8 @@
     git worktree add ../release e905309
     python scripts/benchmark_against.py FOLDER ../release
 
-FOLDER is a model, and is made if it doesn't exist.
+FOLDER is a model, and is made if it doesn't exist. --also times this checkout once more, with an environment variable
+such as IRIS_CUDA_ROUTE=nvcc.
 """
 
 import argparse
@@ -58,6 +59,12 @@ def whole_command(model: Path, env: Mapping[str, str]) -> float:
         return time.perf_counter() - began
 
 
+def first_command(model: Path, env: Mapping[str, str]) -> float:
+    """With none of Iris's kernels cached, and none of the driver's."""
+    with tempfile.TemporaryDirectory() as empty:
+        return whole_command(model, {**env, "IRIS_CACHE": empty, "CUDA_CACHE_PATH": empty})
+
+
 def environment(checkout: Path) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     return env | {"PYTHONPATH": os.pathsep.join([str(checkout.resolve()), env.get("PYTHONPATH", "")])}
@@ -68,11 +75,16 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("checkout", type=Path)
     parser.add_argument("--sides", type=int, nargs="+", default=[1024, 512])
+    parser.add_argument("--also", metavar="NAME=VALUE", action="append", default=[])
     options = parser.parse_args()
     if not (model := options.folder.resolve()).exists():
         subprocess.run([sys.executable, HERE / "scripts/random_model.py", model], check=True)
-    envs = {"here": environment(HERE), "other": environment(options.checkout)}
+    envs = {"here": environment(HERE)}
+    envs |= {each.partition("=")[2]: environment(HERE) | dict([each.split("=", 1)]) for each in options.also}
+    envs["other"] = environment(options.checkout)
     compare("whole command", {name: partial(whole_command, model, env) for name, env in envs.items()}, 5, 1)
+    here = {"first": partial(first_command, model, envs["here"]), "later": partial(whole_command, model, envs["here"])}
+    compare("empty cache", here, 3, 0)
     with ExitStack() as stack:
         pipe, command = subprocess.PIPE, [sys.executable, "-P", "-c", WARM, str(model)]
         processes = {

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -53,6 +54,19 @@ class Generation:
             self.timeline.emit(Notice("memory", f"{self.ops.device} ran out of memory; going on with a smaller plan"))
             self.timeline.done = blocks_done
 
+    def _in_range(self, stage: str, work: Callable[[Ops], T]) -> T:
+        """Run a phase with its stage's ops, and again in f32 if that overflows f16."""
+        try:
+            return work(self.placement.stages[stage].ops)
+        except FloatingPointError:
+            if self.placement.stages[stage].ops.dtype != torch.float16:
+                raise
+        self.transformer, self.predictors = None, {}
+        title = self.placement.stages[stage].title
+        self.timeline.emit(Notice("fallback", f"the {title} overflowed f16, so it runs again in f32, which is slower"))
+        self.placement.widen(stage, self.timeline)
+        return work(self.placement.stages[stage].ops)
+
     def _enter(self, stage: str, *, repeated: bool = False) -> Weights:
         return self.timeline.watch(self.placement.enter(stage, self.timeline, repeated=repeated))
 
@@ -60,39 +74,59 @@ class Generation:
         self, prompts: Prompts, own: list[str], unseen: dict[str, list[int]], coming: Iterable[str]
     ) -> None:
         """Encode the image's own prompts, and the coming ones too if the text encoder can't stay on the device."""
-        group = prompts.group(coming, own) if self.placement.plan.streamed("text") else {}
-        self.timeline.phase("text", len(unseen | group) * len(self.model.text.weights.blocks))
-        self._retry(lambda: prompts.encode(self._enter("text", repeated=bool(group)), unseen, group))
+        ahead = prompts.group(coming, own) if self.placement.plan.streamed("text") else {}
+
+        def encode(ops: Ops) -> None:
+            group = ahead if ops is self.ops else {}  # the others start in f16, as they would alone
+            self.timeline.phase("text", len(unseen | group) * len(self.model.text.weights.blocks))
+            self._retry(lambda: prompts.encode(ops, self._enter("text", repeated=bool(group)), unseen, group))
+
+        self._in_range("text", encode)
 
     def encode_pictures(self) -> tuple[list[Tensor], Tensor | None]:
         """The latents of the references, and of the picture to start from."""
-        ops, vae, canvas = self.placement.stages["encoder"].ops, self.model.vae, self.canvas
+        vae, canvas = self.model.vae, self.canvas
+        pictures = [(image, FLAT) for image in canvas.references] + [(canvas.init, self.wrap)] * (
+            canvas.init is not None
+        )
 
-        def latent(image: Image.Image, wrap: Wrap) -> Tensor:
+        def latent(ops: Ops, image: Image.Image | None, wrap: Wrap) -> Tensor:
             encoder, tile = self._enter("encoder"), self.placement.plan.tiles["encoder"]
-            return vae.encode(ops, encoder, ops.upload(torch.from_numpy(np.array(image)) / 127.5 - 1), wrap, tile)
+            x = vae.encode(ops, encoder, ops.upload(torch.from_numpy(np.array(image)) / 127.5 - 1), wrap, tile)
+            if ops.overflowed(x.flatten(0, 1)):
+                raise FloatingPointError
+            return x
 
-        def latents() -> tuple[list[Tensor], Tensor | None]:
-            references = [latent(image, FLAT) for image in canvas.references]
-            return references, None if canvas.init is None else latent(canvas.init, self.wrap).flatten(0, 1)
+        def encode(ops: Ops) -> list[Tensor]:
+            self.timeline.phase("encode", len(pictures) * len(vae.encoder.blocks))
+            return self._retry(lambda: [latent(ops, *each) for each in pictures])
 
-        if not (pictures := len(canvas.references) + (canvas.init is not None)):
-            return [], None
-        self.timeline.phase("encode", pictures * len(vae.encoder.blocks))
-        return self._retry(latents)
+        latents = self._in_range("encoder", encode) if pictures else []
+        return latents[: len(canvas.references)], None if canvas.init is None else latents[-1].flatten(0, 1)
 
     def denoise(
         self, texts: Callable[[], list[Tensor]], references: list[Tensor], clean: Tensor | None, previews: bool
+    ) -> Tensor:
+        return self._in_range("transformer", lambda ops: self._denoise(ops, texts, references, clean, previews))
+
+    def _denoise(
+        self,
+        ops: Ops,
+        texts: Callable[[], list[Tensor]],
+        references: list[Tensor],
+        clean: Tensor | None,
+        previews: bool,
     ) -> Tensor:
         timeline, guidance, sampler = self.timeline, self.request.guidance, SAMPLERS[self.request.sampler]
         assert guidance is not None
         sigmas = self._sigmas()
         steps, blocks = len(sigmas) - 1, (1 + (guidance != 1)) * len(self.placement.networks["transformer"].blocks)
+        timeline.steps = 0
         timeline.phase("denoise", blocks * (sampler.predictions if steps > 1 else 1), steps)
 
         def conditionings() -> list[Conditioning]:
             enter = partial(self.placement.enter, timeline=timeline)
-            refined = [self.model.refine_text(self.ops, enter, text) for text in texts()]
+            refined = [self.model.refine_text(ops, enter, text) for text in texts()]
             return [Conditioning(text, self.rows, self.cols, self.wrap, references) for text in refined]
 
         def preview(flow: Flow) -> Image.Image:
@@ -102,31 +136,40 @@ class Generation:
 
         def on_step(flow: Flow) -> None:
             if previews and timeline.steps + 1 < steps:
-                timeline.emit(Preview(timeline.steps + 1, self._retry(partial(preview, flow))))
+                image = None
+                with suppress(FloatingPointError):  # going on in f32 would make the picture depend on its previews
+                    image = self._retry(partial(preview, flow))
+                if image is not None:
+                    timeline.emit(Preview(timeline.steps + 1, image))
             timeline.step(steps)
             if timeline.steps + 1 == steps:
                 timeline.total = blocks
 
         start, mask = self._retry(lambda: self._start(clean, sigmas[0]))
-        predict = guided(self._denoiser, self._retry(conditionings), guidance)
+        predict = guided(partial(self._denoiser, ops), self._retry(conditionings), guidance)
         flow = Flow(self.ops, predict, lambda n: self._retry(partial(self._noise, n)), mask, on_step, self._retry)
         ((_, latent),) = sampler.run(flow, start, sigmas).terms
         self.transformer, self.predictors = None, {}
         return latent
 
-    def _denoiser(self, inputs: Sequence[tuple[Tensor, Conditioning]], sigma: float, target: float) -> list[Tensor]:
+    def _denoiser(
+        self, ops: Ops, inputs: Sequence[tuple[Tensor, Conditioning]], sigma: float, target: float
+    ) -> list[Tensor]:
         """It retries by itself, so that a sampler keeps its history."""
 
         def run() -> list[Tensor]:
             self.transformer = weights = self.transformer or self.placement.enter("transformer", self.timeline)
             for _, each in inputs:
                 if each not in self.predictors:
-                    flat = partial(self.model.predictor, self.ops, weights.stem)
-                    self.predictors[each] = circular.predictor(self.ops, flat, each)
+                    flat = partial(self.model.predictor, ops, weights.stem)
+                    self.predictors[each] = circular.predictor(ops, flat, each)
             passes = [self.predictors[each](latent, sigma, target) for latent, each in inputs]
             return run_passes(passes, self.timeline.watch(weights, len(passes)).blocks)
 
-        return self._retry(run)
+        velocities = self._retry(run)
+        if any(map(ops.overflowed, velocities)):
+            raise FloatingPointError
+        return velocities
 
     def _sigmas(self) -> list[float]:
         request = self.request
@@ -157,6 +200,9 @@ class Generation:
         return start, Mask(self.ops.upload(1 - free.flatten(0, 1), F32), clean, first)
 
     def decode(self, latent: Tensor) -> Image.Image:
+        return self._in_range("decoder", lambda _: self._decode(latent))
+
+    def _decode(self, latent: Tensor) -> Image.Image:
         decoder = self.model.vae.decoder
         self.timeline.phase("decode", len(decoder.blocks))
         try:

@@ -84,6 +84,7 @@ class Pipeline:
             fingerprint=digest(*model.fingerprints.values(), laid.fingerprint),
             parts=model.fingerprints | {"lora": laid.fingerprint},
             backend=ops.name,
+            route=ops.route,
             device=ops.device.type,
             dtype=DTYPE_NAMES[ops.dtype],
             quantize=ops.quantize,
@@ -100,7 +101,8 @@ class Pipeline:
             with self._ops.device.active():
                 return self._generate(request, Timeline(self._ops, on_event or self._on_event), previews)
         except FloatingPointError:
-            remedy = "pass --dtype f32" if self._ops.dtype != F32 else "the model's files or the embeddings are damaged"
+            tried_f32 = self._ops.without_f16().dtype == F32
+            remedy = "the model's files or the embeddings are damaged" if tried_f32 else "pass --dtype f32"
             raise IrisError(f"the result is not finite (NaN or infinity), so no image was made; {remedy}") from None
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
@@ -173,7 +175,7 @@ class Pipeline:
             generation.encode_prompts(prompts, own, unseen, self._prompts_ahead(coming))
         references, clean = generation.encode_pictures()
         latent = generation.denoise(
-            lambda: [*map(self._ops.upload, given), *prompts.texts(own)], references, clean, previews
+            lambda: [*map(prompts.upload, given), *prompts.texts(own)], references, clean, previews
         )
         return canvas.finish(generation.decode(latent))
 

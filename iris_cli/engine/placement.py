@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from os import cpu_count
 
+import torch
+
 from iris_cli.engine import memory_plan
 from iris_cli.engine.slots import Network, Slot
 from iris_cli.engine.timeline import Timeline
@@ -36,7 +38,7 @@ class Placement:
         self.prefetcher, self.loras = Prefetcher(ops.device), model.read_loras(())
         self.on_host = ops.device.type == "cpu"
         self.copy = self.on_host and not mmap  # only the CPU computes from the mapped files themselves
-        self.by_layer: dict[int, Slot] = {}  # stages of different images share them
+        self.by_layer: dict[tuple[int, torch.dtype], Slot] = {}  # stages of different images share them
         self.stages: dict[str, Stage] = {}
         self.networks: dict[str, Network] = {}
         self.workload: Workload | None = None
@@ -56,10 +58,10 @@ class Placement:
 
     def _network(self, stage: Stage) -> Network:
         def slot(layer: Layer, lossy: bool) -> Slot:
-            if id(layer) not in self.by_layer:
-                self.by_layer[id(layer)] = new = Slot(layer, stage.ops, lossy=lossy, copy=self.copy)
+            if (key := (id(layer), stage.ops.dtype)) not in self.by_layer:
+                self.by_layer[key] = new = Slot(layer, stage.ops, lossy=lossy, copy=self.copy)
                 new.set_loras(self.model.overlay(layer, self.loras))
-            return self.by_layer[id(layer)]
+            return self.by_layer[key]
 
         blocks = [slot(block, stage.quantizable) for weights in stage.weights for block in weights.blocks]
         return Network([slot(weights.stem, False) for weights in stage.weights], blocks)
@@ -71,16 +73,7 @@ class Placement:
             if slot.kept is not None and slot.kept.done() and slot.kept.exception():
                 slot.drop()
         if workload != self.workload:
-            self.workload, self.share, self.stages = None, 1.0, self.model.stages(self.ops, workload)
-            self.networks = {name: self._network(stage) for name, stage in self.stages.items()}
-            self._plan(workload)
-            self._tell(timeline)
-            if self.limit is not None and self.plan.least > self.limit:
-                wanted = self.plan.least / USABLE / memory_plan.GIB + 0.05
-                raise IrisError(f"this image needs --max-memory {wanted:.1f} or more; raise it, or pass a smaller size")
-            self.workload = workload
-            if self.plan.resident:  # what is left belongs to stages that only other images have
-                self._trim([slot for each in self.networks.values() for slot in each.ranked], self.plan.spare)
+            self._adopt(workload, timeline)
         networks = [network for name, network in self.networks.items() if name not in skipped]
         missing = [slot for each in networks for slot in each.stems + each.blocks if slot.kept is None]
         if missing and (self.plan.resident or self.images == 1):
@@ -91,6 +84,24 @@ class Placement:
                 assert slot.kept is not None
                 wait([slot.kept])  # a failure is raised by the stage that needs it, which can try again
                 timeline.block()
+
+    def widen(self, stage: str, timeline: Timeline) -> None:
+        """Run a stage in f32 for the rest of this image. The next starts in f16 again, as its replay would."""
+        assert self.workload is not None
+        self.prefetcher.release()
+        self._adopt(self.workload._replace(in_f32=self.workload.in_f32 | {stage}), timeline)
+
+    def _adopt(self, workload: Workload, timeline: Timeline) -> None:
+        self.workload, self.share, self.stages = None, 1.0, self.model.stages(self.ops, workload)
+        self.networks = {name: self._network(stage) for name, stage in self.stages.items()}
+        self._plan(workload)
+        self._tell(timeline)
+        if self.limit is not None and self.plan.least > self.limit:
+            wanted = self.plan.least / USABLE / memory_plan.GIB + 0.05
+            raise IrisError(f"this image needs --max-memory {wanted:.1f} or more; raise it, or pass a smaller size")
+        self.workload = workload
+        if self.plan.resident:  # what is left belongs to stages that only other images have
+            self._trim([slot for each in self.networks.values() for slot in each.ranked], self.plan.spare)
 
     def _plan(self, workload: Workload) -> None:
         held = sum(slot.own_size for slot in self.by_layer.values() if slot.kept is not None and slot.kept.done())

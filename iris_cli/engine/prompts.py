@@ -9,6 +9,7 @@ import torch
 
 from iris_cli.errors import IrisError
 from iris_cli.kernels.contract import Ops, Tensor
+from iris_cli.models import headroom
 from iris_cli.models.families.model import Model
 from iris_cli.models.loading.checkpoint import Weights
 from iris_cli.request import InputFile
@@ -47,19 +48,26 @@ class Prompts:
         self.ahead = {prompt: text for prompt, text in self.ahead.items() if prompt in group or prompt in own}
         return {prompt: ids for prompt, ids in group.items() if prompt not in self.ahead}
 
-    def encode(self, weights: Weights, unseen: dict[str, list[int]], group: dict[str, list[int]]) -> None:
+    def encode(self, ops: Ops, weights: Weights, unseen: dict[str, list[int]], group: dict[str, list[int]]) -> None:
+        """Overflowing f16 is a FloatingPointError. A prompt of the group that does is left for its own turn."""
         for prompt, ids in (unseen | group).items():
             if prompt not in self.kept and prompt not in self.ahead:
-                text = self.model.encode_text(self.ops, weights, ids)
-                if group:  # as pageable memory: the download may be pinned
-                    self.ahead[prompt] = self.ops.device.download(text).clone()
+                text = self.model.encode_text(ops, weights, ids)
+                if ops.overflowed(text):
+                    if prompt in unseen:
+                        raise FloatingPointError
+                elif group:  # as pageable memory: the download may be pinned
+                    self.ahead[prompt] = ops.device.download(text).clone()
                 else:
                     self.kept[prompt] = text
+
+    def upload(self, text: Tensor) -> Tensor:
+        return self.ops.upload(text, headroom.text_dtype(self.ops))
 
     def texts(self, prompts: list[str]) -> list[Tensor]:
         for prompt in prompts:
             if prompt not in self.kept:
-                self.kept[prompt] = self.ops.upload(self.ahead[prompt])
+                self.kept[prompt] = self.upload(self.ahead[prompt])
             self.kept.move_to_end(prompt)
         while len(self.kept) > KEPT:
             self.kept.popitem(last=False)

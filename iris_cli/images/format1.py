@@ -31,7 +31,8 @@ def migrate(record: Record, image: Path) -> Record:
     noted = any(path.name == name != "demo" for path in locations.recall("models", record["fingerprint"]))
     local = noted or not (short_name(name) or "/" in name)
     settings = map_files(record["settings"], entry)
-    return record | {"format": 2, "migrated": True, "local": local, "parts": {}, "settings": settings}
+    route = {"cuda": "nvcc", "hip": "hipcc"}.get(record["backend"])
+    return record | {"format": 2, "migrated": True, "local": local, "parts": {}, "route": route, "settings": settings}
 
 
 def describe(model: Any, loras: Sequence[Any]) -> Record:

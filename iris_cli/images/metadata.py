@@ -29,6 +29,7 @@ class Origin(NamedTuple):
     fingerprint: str
     parts: dict[str, str]  # the fingerprint of each part, and of the LoRAs together
     backend: str
+    route: str | None  # what built the kernels
     device: str
     dtype: str
     quantize: str | None
@@ -79,6 +80,7 @@ def parse(text: str, image: Path) -> Record:
             )
         map_files(record["settings"], lambda each, _: _check_all("[0-9a-f]{64}", each["sha256"]))
         _check_all("[0-9a-f]{16}", *record["parts"].values())
+        _check_all("[a-z+]{0,20}", record.setdefault("route", None) or "")
         ModelSettings(backend=record["backend"] or "", dtype=record["dtype"] or "", quantize=record["quantize"])
         for each in files:
             if each["part"] not in PARTS and (each["part"] != "lora" or type(each["scale"]) not in (int, float)):

@@ -135,6 +135,8 @@ class Replay:
             found.append(
                 f"{image} was made by the {record['backend']} backend on {record['device']}, so rounding will differ"
             )
+        elif record["route"] and record["route"] != origin.route:
+            found.append(f"{image} was made by kernels that {record['route']} built, so rounding may differ")
         elif record["iris"] != __version__:
             found.append(f"{image} was made by Iris {record['iris']} and this is {__version__}, so rounding may differ")
         return found

@@ -1,12 +1,14 @@
 """The `torch` backend: the contract in plain torch, on any device. The other backends override what they speed up."""
 
 import math
+import os
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
+from iris_cli.kernels.backends import attention
 from iris_cli.kernels.contract import F32, FLAT, Operand, Ops, Packed, Scaled, Tensor, Update, Weight, Wrap
 from iris_cli.kernels.quant.quantize import quantize_rows
 from iris_cli.kernels.runtime import xoshiro
@@ -24,6 +26,8 @@ class TorchOps(Ops):
 
     def __init__(self, device: torch.device, dtype: torch.dtype, quantize: str | None = None) -> None:
         self.device, self.dtype, self.quantize = self.device_class(device), dtype, quantize
+        if torch.version.hip:  # MIOpen's own search for each convolution can take many minutes
+            os.environ.setdefault("MIOPEN_FIND_MODE", "FAST")
 
     def place(self, weight: Weight, *, lossy: bool = False) -> Weight:
         first = weight.parts[0]
@@ -177,18 +181,7 @@ class TorchOps(Ops):
         heads[..., second] = y[..., second] * cos + y[..., first] * sin
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, *, causal: bool = False) -> Tensor:
-        # Shared keys become a batch of groups with a stride of 0, which all of torch's fused kernels accept.
-        size = q.shape[1] // heads
-        groups = k.shape[1] // size
-        batch = 1 if groups == heads else groups
-
-        def split(x: Tensor) -> Tensor:
-            (rows, cols), shared = x.shape, x is not q and groups < heads
-            strides = (rows * x.stride(0) if batch == 1 else cols // batch, 0 if shared else size, x.stride(0), 1)
-            return x.as_strided((batch, heads // batch, rows, size), strides)
-
-        y = F.scaled_dot_product_attention(split(q), split(k), split(v), is_causal=causal)
-        return y.permute(2, 0, 1, 3).reshape(q.shape)
+        return attention.by_torch(q, k, v, heads, causal)
 
     def swiglu(self, gate: Tensor, up: Tensor | None, out: Operand, lead: Tensor | None = None) -> Operand:
         assert isinstance(out, Tensor)

@@ -1,17 +1,94 @@
-"""Start the NVIDIA driver while torch is still being imported. This module doesn't import torch."""
+"""NVIDIA's driver API, through ctypes. This module doesn't import torch."""
 
 import ctypes
+import sys
 import threading
 from contextlib import suppress
+from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
+from functools import cache
+from typing import Any
+
+MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+
+
+class LaunchConfig(ctypes.Structure):
+    """CUlaunchConfig. The torch extension takes the same."""
+
+    _fields_ = (
+        ("grid", c_uint32 * 3),
+        ("block", c_uint32 * 3),
+        ("shared", c_uint32),
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("attribute_count", c_uint32),
+    )
+
+
+@cache
+def library() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def call(name: str, *arguments: Any) -> None:
+    if status := library()[name](*arguments):
+        text = c_char_p()
+        library().cuGetErrorString(status, byref(text))
+        raise RuntimeError(f"{name}: {(text.value or b'unknown error').decode()}")
+
+
+@cache
+def _primary_context(index: int) -> c_void_p:
+    device, context = c_int(), c_void_p()
+    call("cuInit", 0)
+    call("cuDeviceGet", byref(device), index)
+    call("cuDevicePrimaryCtxRetain", byref(context), device)
+    return context
+
+
+def enter(index: int) -> None:
+    """Give this thread the context that torch has on that GPU. torch itself does so only when it needs one."""
+    call("cuCtxSetCurrent", _primary_context(index))
 
 
 def start_early() -> None:
-    """torch later finds the first GPU's context ready. Any fault is left for it to meet again and report."""
+    """Start the driver while torch is still being imported. Any fault is left for torch to meet again and report."""
 
     def start() -> None:
-        with suppress(OSError):
-            driver, device, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p()
-            if driver.cuInit(0) == 0 and driver.cuDeviceGet(ctypes.byref(device), 0) == 0:
-                driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+        with suppress(OSError, RuntimeError):
+            _primary_context(0)
 
     threading.Thread(target=start, daemon=True).start()
+
+
+def load_function(code: bytes, symbol: bytes) -> c_void_p:
+    """A kernel of a cubin or of PTX. Its module stays loaded."""
+    module, function = c_void_p(), c_void_p()
+    call("cuModuleLoadData", byref(module), code)
+    call("cuModuleGetFunction", byref(function), module, symbol)
+    return function
+
+
+def allow_shared(function: c_void_p, size: int) -> None:
+    """Let a kernel be launched with at least that many bytes of shared memory."""
+    allowed = c_int()
+    call("cuFuncGetAttribute", byref(allowed), MAX_DYNAMIC_SHARED, function)
+    if size > allowed.value:
+        call("cuFuncSetAttribute", function, MAX_DYNAMIC_SHARED, size)
+
+
+def resident_clusters(function: c_void_p, config: LaunchConfig) -> int:
+    """How many of a kernel's clusters of blocks the GPU runs at once."""
+    count = c_int()
+    call("cuOccupancyMaxActiveClusters", byref(count), function, byref(config))
+    return count.value
+
+
+def tile_map(data: int, rows: int, cols: int, stride: int, tile_rows: int, tile_cols: int) -> bytes:
+    """A CUtensorMap of a bf16 matrix, whose tiles land swizzled in lines of 128 bytes."""
+    bf16, not_interleaved, swizzle_128, promote_256, fill_zeros = 9, 0, 3, 3, 0
+    space = ctypes.create_string_buffer(256)
+    start = ctypes.addressof(space) + -ctypes.addressof(space) % 128
+    shape = (c_uint64 * 2)(cols, rows), (c_uint64 * 1)(2 * stride), (c_uint32 * 2)(tile_cols, tile_rows)
+    manner = (c_uint32 * 2)(1, 1), not_interleaved, swizzle_128, promote_256, fill_zeros
+    call("cuTensorMapEncodeTiled", c_void_p(start), bf16, 2, c_void_p(data), *shape, *manner)
+    return ctypes.string_at(start, 128)

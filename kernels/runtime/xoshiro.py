@@ -51,14 +51,18 @@ def _advance(state: Words, steps: int) -> None:
         np.bitwise_or(d << 45, d >> 19, out=d)
 
 
-def _row_starts(seed: int, rows: int, draws_per_row: int) -> Words:
+def first_state(seed: int) -> list[int]:
     words = []
     for _ in range(4):  # SplitMix64
         seed = z = (seed + 0x9E3779B97F4A7C15) & MASK
         z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 & MASK
         z = (z ^ z >> 27) * 0x94D049BB133111EB & MASK
         words.append(z ^ z >> 31)
-    states, doublings = np.array([words], np.uint64), 0
+    return words
+
+
+def _row_starts(seed: int, rows: int, draws_per_row: int) -> Words:
+    states, doublings = np.array([first_state(seed)], np.uint64), 0
     while len(states) < rows:
         states = np.concatenate([states, _jump(_jump_table(draws_per_row, doublings), states[: rows - len(states)])])
         doublings += 1

@@ -109,28 +109,26 @@ class Model(ABC):
 
     def stages(self, ops: Ops, load: Workload) -> dict[str, Stage]:
         """In the order in which they run. A family adds its own to these four, or changes them."""
-        vae, wide, element = self.vae, ops.without_f16(), element_bytes(ops)
+        vae = self.vae
 
-        def half(title: str, weights: Weights, pixels: int) -> Stage:
-            return Stage(
-                title,
-                [weights],
-                "image",
-                wide,
-                partial(vae.work, wide, pixels),
-                tiles=vae.tiles(wide, pixels, load.tile),
-            )
+        def ops_of(stage: str) -> Ops:
+            return ops.without_f16() if stage in load.in_f32 else ops
 
-        text_work, texts = (
-            self.text.work(element, load.text_tokens),
-            3 * load.text_tokens * self.text.output_width * element,
-        )
-        work = self.transformer_work(ops, load.text_tokens + load.tokens, load.passes)
+        def half(title: str, own: Ops, weights: Weights, pixels: int) -> Stage:
+            weights, tiles = vae.weights(weights, own) if pixels else weights, vae.tiles(own, pixels, load.tile)
+            return Stage(title, [weights], "image", own, partial(vae.work, own, pixels), tiles=tiles)
+
+        text, transformer = ops_of("text"), ops_of("transformer")
+        text_work = self.text.work(element_bytes(text), load.text_tokens)
+        texts = 3 * load.text_tokens * self.text.output_width * element_bytes(text)
+        work = self.transformer_work(transformer, load.text_tokens + load.tokens, load.passes)
         return {
-            "text": Stage("text encoder", [self.text.weights], "prompt", ops, lambda _: text_work, keeps=texts),
-            "encoder": half("VAE encoder", vae.encoder, load.encoded_pixels),
-            "transformer": Stage("transformer", [self.transformer], "step", ops, lambda _: work, quantizable=True),
-            "decoder": half("VAE decoder", vae.decoder, load.pixels),
+            "text": Stage("text encoder", [self.text.weights], "prompt", text, lambda _: text_work, keeps=texts),
+            "encoder": half("VAE encoder", ops_of("encoder"), vae.encoder, load.encoded_pixels),
+            "transformer": Stage(
+                "transformer", [self.transformer], "step", transformer, lambda _: work, quantizable=True
+            ),
+            "decoder": half("VAE decoder", ops_of("decoder"), vae.decoder, load.pixels),
         }
 
     def transformer_work(self, ops: Ops, rows: int, passes: int = 1) -> int:

@@ -19,6 +19,7 @@ class Workload(NamedTuple):
     passes: int = 1  # through the transformer, side by side
     tile: int | None = None  # the request's own
     previews: bool = False
+    in_f32: frozenset[str] = frozenset()  # the stages that overflowed f16
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from iris_cli.errors import IrisError
 from iris_cli.kernels.contract import F32, Ops, Tensor, Update, columns
+from iris_cli.models import headroom
 from iris_cli.models.loading.checkpoint import Checkpoint, Table, Weights
 from iris_cli.models.positions import axis_table
 
@@ -75,23 +76,23 @@ class Qwen3:
             ops.copy(rows[real:], x[real:])
         positions = range(tokens) if pad_position is None else [*range(real), *[pad_position] * len(padding)]
         rope = ops.upload(axis_table(positions, self.head_size, self.theta), F32)
-        out = ops.empty(tokens, self.output_width)
+        out = ops.empty(tokens, self.output_width, dtype=headroom.text_dtype(ops))
         taps = dict(zip(self.taps, columns(out, [self.width] * len(self.taps)), strict=True))
         h, y, qkv, gated = (ops.empty(tokens, n) for n in (self.width, self.width, sum(self.qkv), self.mlp))
         q, k, v = columns(qkv, self.qkv)
         qk, k, v = qkv[:, : sum(self.qkv[:2])], k[:real], v[:real]
 
-        update = None
+        update, gate = None, headroom.restoring(ops, self.width)
         for number, w in enumerate(weights.blocks, 1):
             ops.norm(x, h, self.eps, center=False, weight=w["attention_norm"].data, update=update)
             ops.linear(h, w["qkv"], qkv)
             ops.head_norm_rope(qk, self.heads, w["q_norm"].data, w["k_norm"].data, rope, self.eps, halves=True)
-            attended = ops.attention(q, k, v, self.heads, causal=True)
-            update = Update(ops.linear(attended, w["attention_out"], y))
+            attended = headroom.shrunk(ops, ops.attention(q, k, v, self.heads, causal=True))
+            update = Update(ops.linear(attended, w["attention_out"], y), gate)
             ops.norm(x, h, self.eps, center=False, weight=w["mlp_norm"].data, update=update)
-            update = Update(ops.linear(ops.gated_linear(h, w["mlp_in"], gated), w["mlp_out"], y))
+            update = Update(ops.linear(headroom.gated_linear(ops, h, w["mlp_in"], gated), w["mlp_out"], y), gate)
             if number in taps:
-                ops.add(x, y)
+                ops.add(x, y, gate)
                 ops.copy(x, taps[number])
                 update = None
         if "last_norm" in weights.stem:

@@ -12,6 +12,9 @@ class Autoencoder(Protocol):
     patch: int  # the pixels along one side of a token
     token_width: int
 
+    def weights(self, half: Weights, ops: Ops) -> Weights:
+        """`encoder` or `decoder`, as it must be placed for the precision of these ops."""
+
     def encode(self, ops: Ops, weights: Weights, picture: Tensor, wrap: Wrap, tile: int | None) -> Tensor:
         """The latent of a picture whose values run from -1 to 1."""
 

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from iris_cli.kernels.contract import F32, Ops, Tensor, Weight, Wrap, columns
+from iris_cli.models import headroom
 from iris_cli.models.loading.checkpoint import Checkpoint, Layer, Table, Weights
 from iris_cli.models.vae import tiling
 
@@ -14,6 +15,7 @@ SCORES = 6 * (64 << 20)  # bytes, at most, of the attention's scores and weights
 
 def block(ops: Ops, w: Layer, x: Tensor, wrap: Wrap) -> tiling.BlockPass:
     """The parts that `w` has weights for, in this order."""
+    eps = EPS * headroom.scale(ops) ** 2
     if "unmix" in w:
         x = ops.conv2d(x, w["unmix"])
     if "in" in w:
@@ -23,20 +25,20 @@ def block(ops: Ops, w: Layer, x: Tensor, wrap: Wrap) -> tiling.BlockPass:
     if "down" in w:
         x = ops.conv2d(x, w["down"], stride=2, pad=(0, 1), wrap=wrap)
     if "conv1" in w:
-        h = ops.conv2d(ops.group_norm(x, (yield x), w["norm1"], EPS, silu=True), w["conv1"], wrap=wrap)
-        h = ops.group_norm(h, (yield h), w["norm2"], EPS, silu=True)
+        h = ops.conv2d(ops.group_norm(x, (yield x), w["norm1"], eps, silu=True), w["conv1"], wrap=wrap)
+        h = ops.group_norm(h, (yield h), w["norm2"], eps, silu=True)
         if "shortcut" in w:
             x = ops.conv2d(x, w["shortcut"])
         x = ops.conv2d(h, w["conv2"], wrap=wrap, residual=x)
     if "qkv" in w:
-        h = ops.group_norm(x, (yield x), w["norm"], EPS, silu=False).flatten(0, 1)
+        h = ops.group_norm(x, (yield x), w["norm"], eps, silu=False).flatten(0, 1)
         h = ops.linear(h, w["qkv"])
         q, k, v = columns(h, [x.shape[2]] * 3)
         y = ops.linear(ops.attention(q, k, v, heads=1), w["attention_out"])
         ops.add(y, x.flatten(0, 1))
         x = y.view(*x.shape)
     if "out" in w:
-        x = ops.conv2d(ops.group_norm(x, (yield x), w["norm"], EPS, silu=True), w["out"], wrap=wrap)
+        x = ops.conv2d(ops.group_norm(x, (yield x), w["norm"], eps, silu=True), w["out"], wrap=wrap)
     if "mix" in w:
         x = ops.conv2d(x, w["mix"])
     return x
@@ -54,6 +56,20 @@ def fold_upsampling(weight: Weight) -> Weight:
 
     kernels = [kernel for rows in phases(weight.data.float(), 2) for kernel in phases(rows, 3)]
     return Weight((torch.cat(kernels),), weight.bias)
+
+
+def _shrunk(half: Weights) -> Weights:
+    """For f16: every convolution but the last writes at `headroom.SCALE`, which the norms don't notice."""
+
+    def changed(name: str, weight: Weight) -> Weight:
+        if name not in ("in", "conv1", "conv2", "attention_out", "up", "down", "shortcut"):
+            return weight
+        parts = weight.parts
+        if name not in ("up", "down", "shortcut"):  # whose inputs are at that size already
+            parts = tuple((part if isinstance(part, Tensor) else part.float()) * headroom.SCALE for part in parts)
+        return Weight(parts, None if weight.bias is None else weight.bias.float() * headroom.SCALE)
+
+    return Weights(half.stem, [{name: changed(name, each) for name, each in layer.items()} for layer in half.blocks])
 
 
 def _affine(ops: Ops, x: Tensor, weight: Weight) -> Tensor:
@@ -87,7 +103,15 @@ class FluxVae:
             std = (variance + config.number("batch_norm_eps", 1e-4)).sqrt()
         self.encoder = Weights({"latent": Weight((1 / std,), -mean / std)}, self._encoder())
         self.decoder = Weights({"latent": Weight((std,), mean)}, self._decoder(decoder_widths))
+        self._for_f16: dict[int, Weights] = {}
         checkpoint.finish("bn.num_batches_tracked")
+
+    def weights(self, half: Weights, ops: Ops) -> Weights:
+        if headroom.scale(ops) == 1:
+            return half
+        if id(half) not in self._for_f16:
+            self._for_f16[id(half)] = _shrunk(half)
+        return self._for_f16[id(half)]
 
     def encode(self, ops: Ops, weights: Weights, picture: Tensor, wrap: Wrap, tile: int | None) -> Tensor:
         patches = ops.patchify(tiling.run(ops, self, weights, picture, wrap, tile))

@@ -20,7 +20,7 @@ from iris_cli.hub import repos
 from iris_cli.images import formats, metadata, replay
 
 PROMPT = 'un "café" 猫\nSteps: 9, it\'s $HOME \\ \x1b[0m'
-ORIGIN = metadata.Origin("klein-4b", False, "0123456789abcdef", {}, "cpu", "cpu", "f32", None)
+ORIGIN = metadata.Origin("klein-4b", False, "0123456789abcdef", {}, "cpu", None, "cpu", "f32", None)
 
 
 def record(**settings):

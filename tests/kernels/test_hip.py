@@ -1,8 +1,10 @@
 """The CUDA sources as HIP: compiled for AMD's GPUs, and run on the CPU in waves of 32 and 64 through standins/hip."""
 
+import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,17 +15,18 @@ from toolchains import require
 
 from iris_cli import IrisError
 from iris_cli.kernels import backends
-from iris_cli.kernels.backends.cuda import backend as cuda
+from iris_cli.kernels.backends.cuda import routes
+from iris_cli.kernels.backends.cuda.launch import Launcher
 from iris_cli.kernels.backends.hip import backend as hip
 from iris_cli.kernels.checks import selftest
 from iris_cli.kernels.checks.cases import CASES
-from iris_cli.kernels.runtime import build
 
 STANDINS, CPU = ROOT / "tests/support/standins", torch.device("cpu")
+REAL_EXTENSION = hip.extension
 REGISTER = """
-import sys, torch
-from iris_cli.kernels.backends.hip.backend import build, extension
-build.load(extension(sys.argv[1]), print).swiglu(torch.zeros(1, 8), torch.zeros(1, 8), None, 0)
+import sys
+from iris_cli.kernels.backends.hip.backend import ExtensionRoute, extension
+ExtensionRoute(extension(sys.argv[1]), print).ops.function(0)
 """
 
 
@@ -33,26 +36,32 @@ def test_every_kernel_compiles_and_registers(arch, lanes, tmp_path):
     libraries = Path(require(hip.hipcc)[0]).resolve().parents[1] / "lib"
     env = environment(IRIS_CACHE=str(tmp_path), LD_LIBRARY_PATH=str(libraries))
     done = subprocess.run([sys.executable, "-c", REGISTER, arch], env=env, capture_output=True, text=True)
-    assert "expected a tensor on the GPU" in done.stderr, [log.read_text() for log in tmp_path.rglob("build.log")]
+    assert "HIP has no NVIDIA driver" in done.stderr, [log.read_text() for log in tmp_path.rglob("build.log")]
     (built,) = (path.read_bytes() for path in tmp_path.glob("kernels/*/kernels.so"))
-    kernels = re.findall(r"\b(\w+_kernel)\(View", "".join(path.read_text() for path in hip.extension(arch).files))
+    kernels = {kernel.name.split("<")[0] for kernel in hip.extension(arch).kernels}
     assert len(kernels) >= 12 and f"amdhsa--{arch}".encode() in built
     assert [name for name in kernels if not re.search(rf"\d{name}\w+\.kd".encode(), built)] == []  # its descriptor
     assert set(re.findall(rb"\.wavefront_size(.)", built)) == {bytes([lanes])}
 
 
-def emulation(old="", new=""):
-    def translate(files, folder):
-        *kernels, _ = hip.hipify(files, folder)
-        common = folder / "common_hip.cuh"
-        assert old in common.read_text()
-        common.write_text(common.read_text().replace(old, new))
-        kernels = [path.rename(path.with_suffix(".cpp")) for path in kernels]
-        return [*kernels, STANDINS / "lanes.cpp", STANDINS / "hip/binding_on_cpu.cpp"]
+def change(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
 
-    flags = ("-D__HIPCC__", "-DIRIS_GPU", f"-I{STANDINS}", "-fPIC", "-fvisibility=hidden", "-fno-extern-tls-init")
+
+def emulation(old="", new=""):
+    real = REAL_EXTENSION("gfx90a")
+
+    def translate(units, folder):
+        units = real.translate(units, folder)
+        change(folder / "common_hip.cuh", old, new)
+        change(folder / "binding.cpp", "#include <torch", "#undef __HIPCC__\n#include <torch")
+        change(folder / "table.h", "reinterpret_cast<const void*>(kernel)", "entry(kernel)")
+        return [*(path.rename(path.with_suffix(".cpp")) for path in units), STANDINS / "lanes.cpp"]
+
+    flags = ("-D__HIPCC__", f"-I{STANDINS}", "-fPIC", "-fvisibility=hidden", "-fno-extern-tls-init")
     flags += (f"-DCHANGED={len(new)}",)  # for a key of its own
-    return build.Extension("hip", lambda: ["c++"], flags, "cuda", translate)
+    return replace(real, compiler=lambda: ["c++"], flags=flags, translate=translate)
 
 
 @pytest.fixture
@@ -61,7 +70,8 @@ def amd(monkeypatch, tmp_path):
     properties = SimpleNamespace(name="Radeon", gcnArchName="gfx90a:sramecc+:xnack-", multi_processor_count=3)
     monkeypatch.setattr(torch.version, "hip", "7.0.0")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
-    monkeypatch.setattr(hip.HipOps, "_stream", lambda _: 0)
+    monkeypatch.setattr(Launcher, "stream", lambda _: 0)
+    monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr(selftest, "cache_folder", lambda: tmp_path)
     return properties
 
@@ -97,14 +107,15 @@ def test_a_fault_on_64_lanes_alone_is_named_and_auto_goes_on_with_torch(emulated
 @needs_gpu
 @pytest.mark.skipif(not torch.version.cuda, reason="not an NVIDIA GPU")
 def test_the_python_side_on_an_nvidia_gpu(monkeypatch):
-    major, minor = torch.cuda.get_device_capability()
-    monkeypatch.setattr(hip, "extension", lambda _: cuda.extension(10 * major + minor))
+    arch = routes.own_architecture(torch.device("cuda", 0))
+    monkeypatch.setattr(hip, "extension", lambda _: routes.extension(arch, arch))
     assert list(selftest.failures(hip.HipOps(torch.device("cuda", 0), torch.bfloat16, None, print))) == []
 
 
 @pytest.mark.parametrize(
     ("arch", "dtype"), [("gfx906", "f16"), ("gfx1030", "f16"), ("gfx90a", "bf16"), ("gfx1100", "bf16")]
 )
+@pytest.mark.skipif(sys.platform == "win32", reason="the hip kernels build only on Linux")
 def test_without_hipcc_auto_goes_on_with_torch(amd, arch, dtype, monkeypatch):
     amd.gcnArchName, notices = f"{arch}:xnack-", []
     monkeypatch.setattr(backends, "find_device", lambda _: torch.device("cuda", 0))
@@ -112,6 +123,7 @@ def test_without_hipcc_auto_goes_on_with_torch(amd, arch, dtype, monkeypatch):
     monkeypatch.setattr(hip.shutil, "which", lambda *_, **__: None)
     ops = backends.open_backend("auto", None, "auto", notices.append)
     assert (ops.name, backends.DTYPE_NAMES[ops.dtype]) == ("torch", dtype)
+    assert os.environ["MIOPEN_FIND_MODE"] == "FAST"
     assert notices == [
         "using the slower torch backend: no hipcc for ROCm 7 was found; install that ROCm, or set ROCM_PATH"
     ]
@@ -123,3 +135,11 @@ def test_without_hipcc_auto_goes_on_with_torch(amd, arch, dtype, monkeypatch):
 @pytest.mark.skipif(bool(torch.version.hip), reason="torch is built for ROCm")
 def test_another_torch_is_refused(iris):
     iris("-p", "a cat", "--backend", "hip").refused(1, "not built for ROCm")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the hip kernels build only on Linux")
+def test_hipcc_is_found_beside_python(amd, monkeypatch, tmp_path):
+    (tmp_path / "hipcc").write_text("#!/bin/sh\necho HIP version: 7.0\n")
+    (tmp_path / "hipcc").chmod(0o755)
+    monkeypatch.setattr(hip.sysconfig, "get_path", lambda _: str(tmp_path))
+    assert hip.hipcc() == [str(tmp_path / "hipcc")]

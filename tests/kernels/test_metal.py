@@ -17,7 +17,7 @@ from toolchains import require
 
 from iris_cli import IrisError, Pipeline, Request
 from iris_cli.kernels import backends
-from iris_cli.kernels.backends import bounded
+from iris_cli.kernels.backends import attention
 from iris_cli.kernels.backends.hip.backend import hipcc
 from iris_cli.kernels.backends.metal import library
 from iris_cli.kernels.backends.metal.backend import MetalOps
@@ -179,7 +179,7 @@ def test_attention_holds_few_scores_at_a_time(monkeypatch):
         held.extend([x.numel()] * (x.dtype == torch.float32))
         return softmax(x, axis)
 
-    monkeypatch.setattr(bounded, "SCORES", 9000)
+    monkeypatch.setattr(attention, "SCORES", 9000)
     monkeypatch.setattr(torch.Tensor, "softmax", watched)
     ops = MetalOps(CPU, torch.float32, None, print)
     assert not any(case.failure(ops) for case in CASES if case.name.startswith("attention"))

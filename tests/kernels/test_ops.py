@@ -61,7 +61,7 @@ def test_cuda_kernels_that_otherwise_run_beside_a_library(cols):
     """On their own, so that compute-sanitizer's racecheck, which can't follow cuBLAS, sees them too."""
     ops = open_backend("cuda", None, "bf16", print, "fp8")
     x, out, scaled = torch.randn(9, cols, device="cuda") * 5, ops.empty(9, cols), ops._scaled(9, cols)
-    ops.library.softmax(out, x, 0.5, 0)
+    ops.library.softmax(out, x, 0.5)
     assert relative_error(out, (x / 2).softmax(1).cpu()) < 5e-3
     gate = x.bfloat16()
     for run, want in (
@@ -104,7 +104,7 @@ def test_the_cases_catch_faults(faulty, words):
     assert words in case.failure(faulty(torch.device("cpu"), torch.float32))
 
 
-def test_the_extension_refuses_mismatched_arguments():
+def test_the_library_refuses_mismatched_arguments():
     ops = open_backend("cpu", None, "f32", print)
-    with pytest.raises(RuntimeError, match="wrong shape or type"):
+    with pytest.raises(RuntimeError, match="another shape"):
         ops.swiglu(torch.zeros(4, 8), torch.zeros(4, 16), torch.zeros(4, 8))

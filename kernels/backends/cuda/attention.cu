@@ -2,20 +2,18 @@
 //
 // A block keeps 128 queries of one head in registers, and takes keys and values in tiles. A group's softmax of one tile
 // overlaps its matmul with the tile before, and the other group's matmuls.
-#ifdef IRIS_HOPPER
-#include <cfloat>
-#include <cmath>
-
 #include "hopper.cuh"
 
 namespace iris::hopper {
-namespace {
 
 constexpr int kHead = 128, kQueries = 128, kKeys = 144;
 constexpr int kHalf = kKeys * kLine;  // a tile is two of the copy engine's, side by side
 constexpr float kScale = 0.12751743f;  // log2(e) / sqrt(kHead)
 constexpr float kSlack = 8;            // weights may reach 2^8 before a row's sums are scaled down
+constexpr float kLowest = -3.402823466e38f;
 using Tiles = Ring<6, 2 * kHalf>;
+
+__device__ float masked() { return __uint_as_float(0xff800000); }  // minus infinity
 
 __device__ float power_of_two(float v) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(v));
@@ -24,11 +22,11 @@ __device__ float power_of_two(float v) {
 
 // The running softmax of a thread's two rows.
 struct Softmax {
-  float origin[2] = {-FLT_MAX, -FLT_MAX}, total[2] = {}, decay[2];  // finite, since a whole tile may be masked
+  float origin[2] = {kLowest, kLowest}, total[2] = {}, decay[2];  // finite, since a whole tile may be masked
 
   // Turns scores into weights. Returns whether what has been summed so far must be multiplied by `decay`.
   __device__ bool weigh(float (&scores)[kKeys / 2]) {
-    float peak[2] = {-INFINITY, -INFINITY};
+    float peak[2] = {masked(), masked()};
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) peak[i / 2 % 2] = fmaxf(peak[i / 2 % 2], scores[i]);
     const bool moved = __any_sync(~0u, fmaxf(peak[0] * kScale - origin[0], peak[1] * kScale - origin[1]) > kSlack);
@@ -61,8 +59,8 @@ struct Task {
 // its tasks is given out twice, for one group each.
 struct Tasks {
   int rows, heads, per_key_head;
-  __host__ __device__ int per_head() const { return (rows + kQueries - 1) / kQueries; }
-  __host__ __device__ int distinct() const { return (heads * per_head() + 1) / 2; }
+  __device__ int per_head() const { return (rows + kQueries - 1) / kQueries; }
+  __device__ int distinct() const { return (heads * per_head() + 1) / 2; }
   __device__ int halved() const { return 2 * (distinct() % task_step()) <= task_step() ? distinct() % task_step() : 0; }
   __device__ int count() const { return distinct() + halved(); }
 
@@ -76,7 +74,7 @@ struct Tasks {
 
 template <bool Causal>
 __global__ __cluster_dims__(2) __launch_bounds__(kBlock, 1) void attention_kernel(
-    const __grid_constant__ CUtensorMap k, const __grid_constant__ CUtensorMap v, View out, View q, int keys, Tasks tasks) {
+    const __grid_constant__ TileMap k, const __grid_constant__ TileMap v, View out, View q, int keys, Tasks tasks) {
   const int tiles = (keys + kKeys - 1) / kKeys, count = tasks.count();
   Tiles ring;
   uint32_t n = 0;
@@ -103,7 +101,7 @@ __global__ __cluster_dims__(2) __launch_bounds__(kBlock, 1) void attention_kerne
 #pragma unroll
       for (int i = 0; i < kHead / 4; ++i) {
         const Pair& first = pair_at(q, min(task.row + own_row() + i % 2 * 8, tasks.rows - 1), task.col + own_col());
-        queries[i] = __ldg(reinterpret_cast<const uint32_t*>(&first) + i / 2 * 4);
+        queries[i] = __ldg(&first + i / 2 * 4);
       }
       return task;
     };
@@ -111,7 +109,7 @@ __global__ __cluster_dims__(2) __launch_bounds__(kBlock, 1) void attention_kerne
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) {
         const int seen = Causal ? min(keys, row + i / 2 % 2 * 8 + 1) : keys;
-        if (i / 4 * 8 + i % 2 >= seen - tile * kKeys - own_col()) scores[i] = -INFINITY;
+        if (i / 4 * 8 + i % 2 >= seen - tile * kKeys - own_col()) scores[i] = masked();
       }
     };
     const auto score = [&](uint32_t tile) {
@@ -129,8 +127,7 @@ __global__ __cluster_dims__(2) __launch_bounds__(kBlock, 1) void attention_kerne
     };
     const auto narrow = [&] {
 #pragma unroll
-      for (int i = 0; i < kKeys / 4; ++i)
-        reinterpret_cast<Pair&>(weights[i]) = __floats2bfloat162_rn(scores[2 * i], scores[2 * i + 1]);
+      for (int i = 0; i < kKeys / 4; ++i) weights[i] = to_pair(scores[2 * i], scores[2 * i + 1]);
     };
 
     if (own) pass_turn(own);
@@ -187,7 +184,7 @@ __global__ __cluster_dims__(2) __launch_bounds__(kBlock, 1) void attention_kerne
         const float factor = 1 / reduce_lanes(softmax.total[r], 4, Sum{});
 #pragma unroll
         for (int i = 2 * r; i < kHead / 2; i += 4) {
-          const Pair y = __floats2bfloat162_rn(sums[i] * factor, sums[i + 1] * factor);
+          const Pair y = to_pair(sums[i] * factor, sums[i + 1] * factor);
           if (row + 8 * r < out.rows) pair_at(out, row + 8 * r, col + i / 4 * 8) = y;
         }
       }
@@ -197,13 +194,4 @@ __global__ __cluster_dims__(2) __launch_bounds__(kBlock, 1) void attention_kerne
   ring.run(fetch, attend, [](int, int) {});
 }
 
-}  // namespace
-
-void attention(View out, View q, View k, View v, bool causal, Stream stream) {
-  const Tasks tasks = {int(q.rows), int(q.cols / kHead), int(q.cols / k.cols)};
-  launch<Tiles>(causal ? attention_kernel<true> : attention_kernel<false>, 2 * tasks.distinct(), stream,
-                tiles_of(k, kKeys), tiles_of(v, kKeys), out, q, int(k.rows), tasks);
-}
-
 }  // namespace iris::hopper
-#endif

@@ -15,15 +15,4 @@ __global__ void dequantize_kernel(View out, View data, View scales, View run_sca
   store<T, 8>(out, row, col, [&](int i) { return v[i]; });
 }
 
-void dequantize(View out, View data, View scales, View run_scales, int format, Stream stream) {
-  dispatch({out}, stream, [&](auto t, auto n, cudaStream_t s) {
-    using T = decltype(t);
-    if (n != 8) throw std::runtime_error("iris: the rows to dequantise into must be aligned");
-    const Tiles tiles(out, 8);
-    with_format(format, [&](auto f) {
-      dequantize_kernel<T, decltype(f)::value><<<tiles.grid, tiles.block, 0, s>>>(out, data, scales, run_scales);
-    });
-  });
-}
-
 }  // namespace iris

@@ -34,29 +34,16 @@ __global__ void upsample_kernel(View out, View phases, View bias, int width) {
   store<T, N>(out, pixel, col, [&](int i) { return v[i] + b[i]; });
 }
 
-void combine(View out, View base, View value, View gate, View bias, float alpha, Stream stream) {
-  dispatch({out, base, value, gate, bias}, stream, [&](auto t, auto n, cudaStream_t s) {
-    using T = decltype(t);
-    constexpr int N = decltype(n)::value;
-    const Tiles tiles(out, N);
-    with_type(value.type, [&](auto u) {
-      combine_kernel<T, decltype(u), N><<<tiles.grid, tiles.block, 0, s>>>(out, base, value, gate, bias, alpha);
-    });
-  });
-}
-
-void swiglu(View out, View gate, View up, Stream stream) {
-  dispatch({out, gate, up}, stream, [&](auto t, auto n, cudaStream_t s) {
-    const Tiles tiles(out, n);
-    swiglu_kernel<decltype(t), decltype(n)::value><<<tiles.grid, tiles.block, 0, s>>>(out, gate, up);
-  });
-}
-
-void upsample(View out, View phases, View bias, int width, Stream stream) {
-  dispatch({out, phases, bias}, stream, [&](auto t, auto n, cudaStream_t s) {
-    const Tiles tiles(out, n);
-    upsample_kernel<decltype(t), decltype(n)::value><<<tiles.grid, tiles.block, 0, s>>>(out, phases, bias, width);
-  });
+// A matmul of 8-bit values times the scales of its rows and of its columns.
+template <class T, int N>
+__global__ void rescale_kernel(View out, View x, View row_scales, View col_scales) {
+  const int64_t row = tile_row();
+  const int col = tile_col(N);
+  if (row >= out.rows || col >= out.cols) return;
+  const auto v = load<BFloat16, N>(x, row, col);
+  const auto factors = load<float, N>(col_scales, 0, col);
+  const float factor = load<float, 1>(row_scales, row, 0)[0];
+  store<T, N>(out, row, col, [&](int i) { return v[i] * factor * factors[i]; });
 }
 
 }  // namespace iris

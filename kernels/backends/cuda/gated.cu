@@ -2,11 +2,9 @@
 //
 // A block multiplies 128 tokens by 128 rows of each half of the weight. It rounds the sums to bf16, as a matmul on its
 // own would, and works them off while the matrix units are already on its next task.
-#ifdef IRIS_HOPPER
 #include "hopper.cuh"
 
 namespace iris::hopper {
-namespace {
 
 constexpr int kSide = 128, kTile = kSide * kLine;
 constexpr int kPieces = 8;  // of the epilogue; the groups write one in turn after each of a task's first steps
@@ -21,7 +19,7 @@ struct Task {
 // The blocks of a pair take neighbouring token tiles. An odd last tile goes to both, with neighbouring columns.
 struct Tasks {
   int rows, cols;  // in tiles; cols is even
-  __host__ __device__ int count() const { return rows * cols / 2; }
+  __device__ int count() const { return rows * cols / 2; }
   __device__ Task operator[](int index) const {
     const int pairs = rows / 2, first = min(index / (kBand * cols), max(pairs - 1, 0) / kBand) * kBand;
     const int height = min(kBand, pairs - first), period = 2 * height + (first + height == pairs ? rows % 2 : 0);
@@ -32,7 +30,7 @@ struct Tasks {
 };
 
 __global__ __cluster_dims__(2) __launch_bounds__(kBlock, 1) void gated_kernel(
-    const __grid_constant__ CUtensorMap x, const __grid_constant__ CUtensorMap weight, View out, View lead, Tasks tasks,
+    const __grid_constant__ TileMap x, const __grid_constant__ TileMap weight, View out, View lead, Tasks tasks,
     int steps) {
   Tiles ring;
   uint32_t n = 0;
@@ -69,8 +67,8 @@ __global__ __cluster_dims__(2) __launch_bounds__(kBlock, 1) void gated_kernel(
     const auto write = [&](int piece) {
 #pragma unroll
       for (int i = 4 * piece; i < 4 * piece + 4; ++i) {
-        const float2 gate = __bfloat1622float2(parked[i]), up = __bfloat1622float2(parked[32 + i]);
-        const Pair y = __floats2bfloat162_rn(silu(gate.x) * up.x, silu(gate.y) * up.y);
+        const float2 gate = from_pair(parked[i]), up = from_pair(parked[32 + i]);
+        const Pair y = to_pair(silu(gate.x) * up.x, silu(gate.y) * up.y);
         if (row + i % 2 * 8 < out.rows) pair_at(out, row + i % 2 * 8, col + i / 2 * 8) = y;
       }
     };
@@ -89,7 +87,7 @@ __global__ __cluster_dims__(2) __launch_bounds__(kBlock, 1) void gated_kernel(
       pin(sums);
       ring.release(n - 1);
 #pragma unroll
-      for (int i = 0; i < 64; ++i) parked[i] = __floats2bfloat162_rn(sums[2 * i], sums[2 * i + 1]);
+      for (int i = 0; i < 64; ++i) parked[i] = to_pair(sums[2 * i], sums[2 * i + 1]);
     }
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) write(piece);
@@ -101,14 +99,4 @@ __global__ __cluster_dims__(2) __launch_bounds__(kBlock, 1) void gated_kernel(
   });
 }
 
-}  // namespace
-
-void gated_matmul(View out, View lead, View x, View weight, Stream stream) {
-  out.data = static_cast<BFloat16*>(out.data) + lead.cols, out.cols -= lead.cols;
-  const Tasks tasks = {int(ceil_div(out.rows, kSide)), int(out.cols / kSide)};
-  const int steps = std::max<int>(2 * kPieces, ceil_div(x.cols, kWidth));
-  launch<Tiles>(gated_kernel, tasks.count(), stream, tiles_of(x, kSide), tiles_of(weight, kSide), out, lead, tasks, steps);
-}
-
 }  // namespace iris::hopper
-#endif

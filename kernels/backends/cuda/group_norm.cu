@@ -84,22 +84,4 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
 }
 
-void group_stats(View stats, View x, View prior, View scratch, Stream stream) {
-  const int group_size = x.cols / stats.rows;
-  dispatch({x}, stream, [&](auto t, auto n, cudaStream_t s) {
-    Tiles tiles(x, n);
-    tiles.grid.x = scratch.rows;
-    channel_sums_kernel<decltype(t), decltype(n)::value><<<tiles.grid, tiles.block, 0, s>>>(scratch, x, group_size);
-    group_totals_kernel<decltype(t)><<<stats.rows, 1024, 0, s>>>(stats, x, prior, scratch, group_size);
-  });
-}
-
-void group_norm(View out, View x, View stats, View weight, View bias, float eps, bool activate, Stream stream) {
-  dispatch({out, x, weight, bias}, stream, [&](auto t, auto n, cudaStream_t s) {
-    const Tiles tiles(x, n, kPixels);
-    group_norm_kernel<decltype(t), decltype(n)::value>
-        <<<tiles.grid, tiles.block, 0, s>>>(out, x, stats, weight, bias, x.cols / stats.rows, eps, activate);
-  });
-}
-
 }  // namespace iris

@@ -3,9 +3,6 @@
 // Blocks work in pairs and stay for the whole launch. Each has two groups of 128 threads that multiply, and one thread
 // that orders tiles from the copy engine. A tile that both blocks need is read once and lands in both.
 #pragma once
-#include <cuda.h>
-#include <dlfcn.h>
-
 #include "common.cuh"
 
 namespace iris::hopper {
@@ -13,30 +10,10 @@ namespace iris::hopper {
 constexpr int kGroup = 128, kBlock = 3 * kGroup;
 constexpr int kWidth = 64, kLine = 2 * kWidth;  // a row of a tile, in bf16 and in bytes. 8 rows are swizzled together.
 
-// How the copy engine cuts a matrix into tiles. What lies past its edges reads as zeros.
-inline CUtensorMap tiles_of(View v, int tile_rows) {
-  static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
-      dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuTensorMapEncodeTiled"));
-  const cuuint64_t size[] = {cuuint64_t(v.cols), cuuint64_t(v.rows)}, stride = 2 * std::max(v.stride, v.cols);
-  const cuuint32_t tile[] = {kWidth, cuuint32_t(tile_rows)}, ones[] = {1, 1};
-  CUtensorMap map;
-  if (!encode || encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, v.data, size, &stride, tile, ones,
-                        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE))
-    throw std::runtime_error("iris kernel: the driver can't cut a matrix into tiles");
-  return map;
-}
-
-// Starts as many pairs of blocks as fit the GPU at once, or as there are tasks.
-template <class Ring, class... Arguments>
-void launch(void (*kernel)(Arguments...), int tasks, Stream stream, Arguments... arguments) {
-  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, Ring::kShared);
-  const cudaLaunchConfig_t shape = {dim3(2), dim3(kBlock), Ring::kShared};
-  int pairs = 0;
-  if (cudaOccupancyMaxActiveClusters(&pairs, kernel, &shape) == cudaSuccess)
-    kernel<<<2 * std::min(pairs, tasks), kBlock, Ring::kShared, static_cast<cudaStream_t>(stream)>>>(arguments...);
-  check_launch();
-}
+// How the copy engine cuts a matrix into tiles, as the driver encodes it. What lies past the edges reads as zeros.
+struct alignas(64) TileMap {
+  uint64_t opaque[16];
+};
 
 __device__ inline int rank() { return blockIdx.x % 2; }
 __device__ inline int first_task() { return blockIdx.x / 2; }
@@ -48,17 +25,23 @@ __device__ inline int group() { return __shfl_sync(~0u, threadIdx.x / kGroup, 0)
 __device__ inline int own_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
 __device__ inline int own_col() { return threadIdx.x % 4 * 2; }
 
-using Pair = __nv_bfloat162;
+// Two bf16 values in a word, the first one low.
+using Pair = uint32_t;
+__device__ inline Pair to_pair(float first, float second) {
+  Pair pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+__device__ inline float2 from_pair(Pair pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)}; }
 __device__ inline Pair& pair_at(const View& v, int row, int col) {
   return reinterpret_cast<Pair&>(at<BFloat16, 2>(v, row, col));
 }
 
 // Item n of a launch goes through slot n % Slots. A slot is refilled once all 16 multiplying warps of the pair let go.
+// A launch gives it Slots * Bytes of shared memory, and 1024 more for alignment.
 template <int Slots, int Bytes>
 class Ring {
  public:
-  static constexpr int kShared = Slots * Bytes + 1024;
-
   // Runs the roles. The multiplying groups take most of the third one's registers. Its other warps call `help`, with
   // their thread's number among all such, and how many there are.
   template <class Fetch, class Multiply, class Help>
@@ -89,7 +72,7 @@ class Ring {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(full(n)), "n"(Bytes) : "memory");
   }
 
-  __device__ void fetch(uint32_t n, int offset, const CUtensorMap& map, int row, int col, bool for_both) const {
+  __device__ void fetch(uint32_t n, int offset, const TileMap& map, int row, int col, bool for_both) const {
 #define IRIS_FETCH(how, ...)                                                                      \
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" how \
                ::"r"(slot(n) + offset), "l"(&map), "r"(col), "r"(row), "r"(full(n)), "h"(uint16_t(3)) : "memory")

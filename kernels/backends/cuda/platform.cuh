@@ -1,15 +1,12 @@
-// All that differs between CUDA and HIP, beyond the names that torch's hipify changes.
+// All that differs between nvcc, NVRTC and HIP, beyond the names that torch's hipify changes.
+// NVRTC comes without NVIDIA's headers, so both of CUDA's compilers take the narrow types from here.
 #pragma once
-#include <cuda_fp16.h>
-#include <cuda_runtime.h>
-
-#include <cstdint>
+#include "prelude.h"
 
 #ifdef __HIPCC__
 #include <hip/hip_bfloat16.h>
-#else
-#include <cuda_bf16.h>
-#include <cuda_fp8.h>
+#include <hip/hip_fp16.h>
+#include <hip/hip_runtime.h>
 #endif
 
 namespace iris {
@@ -17,20 +14,51 @@ namespace iris {
 constexpr int kLanes = 32;  // that cooperate: on AMD a whole wave of 32, or half a wave of 64
 
 #ifdef __HIPCC__
+using Half = __half;
 using BFloat16 = hip_bfloat16;  // unlike __hip_bfloat16, it converts to and from float in every release
 
 __device__ inline float exchange(float v, int distance) { return __shfl_xor(v, distance, kLanes); }
 
 // The hip backend refuses FP8, whose formats differ between AMD's generations.
-__device__ inline uint8_t to_fp8(float) { __builtin_trap(); }
-__device__ inline uint16_t to_fp8(float2) { __builtin_trap(); }
+__device__ inline uint16_t to_fp8(float, float) { __builtin_trap(); }
 #else
-using BFloat16 = __nv_bfloat16;
+struct Half {
+  uint16_t bits;
+  Half() = default;
+  __device__ explicit Half(float v) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(v)); }
+  __device__ explicit operator float() const {
+    float v;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(v) : "h"(bits));
+    return v;
+  }
+};
+
+struct BFloat16 {
+  uint16_t bits;
+  BFloat16() = default;
+  __device__ explicit BFloat16(float v) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(v));
+#else
+    const uint32_t word = __float_as_uint(v), to_even = 0x7fff + (word >> 16 & 1);
+    bits = v == v ? (word + to_even) >> 16 : 0x7fff;
+#endif
+  }
+  __device__ explicit operator float() const { return __uint_as_float(uint32_t(bits) << 16); }
+};
 
 __device__ inline float exchange(float v, int distance) { return __shfl_xor_sync(0xffffffffu, v, distance, kLanes); }
 
-__device__ inline uint8_t to_fp8(float v) { return __nv_cvt_float_to_fp8(v, __NV_SATFINITE, __NV_E4M3); }
-__device__ inline uint16_t to_fp8(float2 v) { return __nv_cvt_float2_to_fp8x2(v, __NV_SATFINITE, __NV_E4M3); }
+// Two E4M3 bytes, the first one low. The backend refuses FP8 before sm_89.
+__device__ inline uint16_t to_fp8(float first, float second) {
+  uint16_t bytes = 0;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(second), "f"(first));
+#else
+  __trap();
+#endif
+  return bytes;
+}
 #endif
 
 }  // namespace iris

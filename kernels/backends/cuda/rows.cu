@@ -11,14 +11,11 @@ __device__ void store_fp8(const View& out, const View& scales, float peak, float
   for (int p = threadIdx.x; p < out.cols / N; p += blockDim.x) {
     const auto v = pack(p);
     if constexpr (N == 1) {
-      at<uint8_t, 1>(out, blockIdx.x, p).item[0] = to_fp8(v[0] * factor);
+      at<uint8_t, 1>(out, blockIdx.x, p).item[0] = to_fp8(v[0] * factor, 0);
     } else {
       Pack<uint16_t, N / 2> bytes;
 #pragma unroll
-      for (int i = 0; i < N / 2; ++i) {
-        const float2 pair = make_float2(v[2 * i] * factor, v[2 * i + 1] * factor);
-        bytes.item[i] = to_fp8(pair);
-      }
+      for (int i = 0; i < N / 2; ++i) bytes.item[i] = to_fp8(v[2 * i] * factor, v[2 * i + 1] * factor);
       *reinterpret_cast<Pack<uint16_t, N / 2>*>(&at<uint8_t, N>(out, blockIdx.x, p * N)) = bytes;
     }
   }
@@ -46,6 +43,11 @@ __global__ void quantize_kernel(View out, View scales, View lead, View gate, Vie
   }
   store_fp8<N>(out, scales, peak, partial, [&](int p) { return parked[p]; });
 }
+
+struct Update {
+  View value, gate, weight;
+  float eps;
+};
 
 // A block takes one row. Each thread parks its own elements in shared memory, so x is read once.
 template <class T, int N>
@@ -187,39 +189,6 @@ __global__ void softmax_kernel(View out, View x, float scale) {
     const auto v = load<float, N>(x, row, col);
     store<T, N>(out, row, col, [&](int i) { return factor * __expf(scale * (v[i] - top)); });
   }
-}
-
-void quantize(View out, View scales, View lead, View gate, View up, Stream stream) {
-  dispatch({out, lead, gate, up}, stream, [&](auto, auto n, cudaStream_t s) {
-    quantize_kernel<decltype(n)::value>
-        <<<out.rows, std::min(256, row_threads(out, n)), out.cols * sizeof(BFloat16), s>>>(out, scales, lead, gate, up);
-  });
-}
-
-void norm(View out, View scales, View x, Update update, View weight, View scale, View shift, float eps, bool center,
-          Stream stream) {
-  dispatch({out, x, update.value, update.gate, update.weight, weight, scale, shift}, stream, [&](auto t, auto n, cudaStream_t s) {
-    norm_kernel<decltype(t), decltype(n)::value>
-        <<<out.rows, std::min(128, row_threads(out, n)), out.cols * sizeof(float), s>>>(
-            out, scales, x, update, weight, scale, shift, eps, center);
-  });
-}
-
-void head_norm_rope(View qk, View q_weight, View k_weight, View rope, int q_heads, float eps, bool halves,
-                    Stream stream) {
-  dispatch({qk, q_weight, k_weight, rope}, stream, [&](auto t, auto n, cudaStream_t s) {
-    constexpr int P = decltype(n)::value == 8 ? 4 : 1;
-    const int lanes = power_of_two(rope.cols / (2 * P), kLanes);
-    const dim3 block(lanes, kThreads / lanes), grid(qk.rows, ceil_div(qk.cols / rope.cols, block.y));
-    const auto kernel = halves ? rope_kernel<decltype(t), P, true> : rope_kernel<decltype(t), P, false>;
-    kernel<<<grid, block, 0, s>>>(qk, q_weight, k_weight, rope, q_heads, eps);
-  });
-}
-
-void softmax(View out, View x, float scale, Stream stream) {
-  dispatch({out, x}, stream, [&](auto t, auto n, cudaStream_t s) {
-    softmax_kernel<decltype(t), decltype(n)::value><<<out.rows, row_threads(out, n), 0, s>>>(out, x, scale);
-  });
 }
 
 }  // namespace iris

@@ -1,4 +1,4 @@
-// iris.c's noise, as kernels/xoshiro.py defines it. Each thread jumps to the start of one row of the long sequence:
+// iris.c's noise, as runtime/xoshiro.py defines it. Each thread jumps to the start of one row of the long sequence:
 // k steps equal the polynomial x^k, reduced by the generator's characteristic polynomial, applied to the seed.
 #include "common.cuh"
 
@@ -59,19 +59,6 @@ __global__ void normals_kernel(View out, Bits seeded, int rows, int cols, int wi
     const float radius = sqrtf(-2 * logf(fmaxf(state.uniform(), 0x1p-53f)));
     at<float, 1>(out, y * width + x, channel).item[0] = radius * cosf(6.2831853f * state.uniform());
   }
-}
-
-void normals(View out, uint64_t seed, int rows, int cols, int width, Stream stream) {
-  const auto split_mix = [&seed] {
-    uint64_t z = seed += 0x9e3779b97f4a7c15;
-    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
-    z = (z ^ z >> 27) * 0x94d049bb133111eb;
-    return z ^ z >> 31;
-  };
-  const Bits seeded = {split_mix(), split_mix(), split_mix(), split_mix()};
-  dispatch({out}, stream, [&](auto, auto, cudaStream_t s) {
-    normals_kernel<<<ceil_div(out.rows / width * out.cols, 64), 64, 0, s>>>(out, seeded, rows, cols, width);
-  });
 }
 
 }  // namespace iris

@@ -6,24 +6,29 @@ import os
 import re
 import shutil
 import subprocess
+import sys
+import sysconfig
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from iris_cli.errors import IrisError
-from iris_cli.kernels.backends import bounded
-from iris_cli.kernels.backends.native.backend import Binding, NativeOps
-from iris_cli.kernels.contract import F32, Tensor
-from iris_cli.kernels.runtime import build
+from iris_cli.kernels.backends import attention
+from iris_cli.kernels.backends.cuda.backend import GpuOps
+from iris_cli.kernels.backends.cuda.extension import Extension, ExtensionRoute
+from iris_cli.kernels.backends.cuda.library import all_kernels
+from iris_cli.kernels.contract import Tensor
 
 
 def hipcc() -> list[str]:
     """A compiler of torch's own major ROCm release, so that the kernels use the runtime that torch has loaded."""
+    if sys.platform == "win32":
+        raise IrisError("the hip kernels build only on Linux; pass --backend torch or --backend vulkan")
     major = torch.version.hip.split(".")[0] if torch.version.hip else ""
     homes = [home for home in (os.environ.get("ROCM_PATH"), os.environ.get("ROCM_HOME")) if home]
-    for folder in [*(str(Path(home, "bin")) for home in homes), None, "/opt/rocm/bin"]:
+    beside_python = sysconfig.get_path("scripts")  # where AMD's wheels put it
+    for folder in [*(str(Path(home, "bin")) for home in homes), beside_python, None, "/opt/rocm/bin"]:
         found = shutil.which("hipcc", path=folder)
         told = subprocess.run([found, "--version"], capture_output=True, text=True).stdout if found else ""
         if found and f"HIP version: {major}" in told:
@@ -31,11 +36,10 @@ def hipcc() -> list[str]:
     raise IrisError(f"no hipcc for ROCm {major or '6 or later'} was found; install that ROCm, or set ROCM_PATH")
 
 
-def hipify(files: list[Path], folder: Path) -> list[Path]:
-    """Translate copies, since hipify writes beside its input. The binding has nothing of CUDA in it."""
+def hipify(units: list[Path], folder: Path) -> list[Path]:
     from torch.utils.hipify import hipify_python
 
-    copies = [str(shutil.copy(path, folder)) for path in files if path.suffix in (".cu", ".cuh")]
+    copies = [str(path) for path in (*units, *folder.glob("*.cuh"))]
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         done = hipify_python.hipify(
             str(folder),
@@ -44,13 +48,12 @@ def hipify(files: list[Path], folder: Path) -> list[Path]:
             hipify_extra_files_only=True,
             is_pytorch_extension=True,
         )
-    kernels = [Path(str(done[copy].hipified_path)) for copy in copies if copy.endswith(".cu")]
-    return [*kernels, *(path for path in files if path.suffix == ".cpp")]
+    return [Path(str(done[str(unit)].hipified_path)) for unit in units]
 
 
-def extension(arch: str) -> build.Extension:
-    flags = (f"--offload-arch={arch}", "-DIRIS_GPU", "-fPIC", "-fvisibility=hidden")
-    return build.Extension("hip", hipcc, flags, "cuda", hipify)
+def extension(arch: str) -> Extension:
+    flags = (f"--offload-arch={arch}", "-fPIC", "-fvisibility=hidden")
+    return Extension("hipcc", hipcc, flags, all_kernels(hopper=False), hipify)
 
 
 def architecture(device: torch.device) -> str:
@@ -63,32 +66,19 @@ def lacks_bf16(device: torch.device) -> bool:
     return bool(re.fullmatch(r"gfx90[0-69c]|gfx10..", architecture(device)))
 
 
-class HipOps(NativeOps):
+class HipOps(GpuOps):
     name = "hip"
-    library: Any
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, quantize: str | None, notify: Callable[[str], None]
     ) -> None:
         if quantize:
             raise IrisError("the hip backend has no 8-bit matmuls; leave out --quantize")
-        properties, arch = torch.cuda.get_device_properties(device), architecture(device)
-        self.shares, self.hardware = 4 * properties.multi_processor_count, f"{properties.name}, {arch}"
-        super().__init__(device, dtype, None, Binding(build.load(extension(arch), notify), self._stream))
-
-    def _stream(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self.device.address.index)
-
-    def normals(self, seed: int, drawn: tuple[int, int, int], height: int, width: int) -> Tensor:
-        out = self.empty(height, width, drawn[0], dtype=F32)
-        self.library.normals(out.flatten(0, 1), seed, *drawn[1:], width)
-        return out
+        arch = architecture(device)
+        self.hardware = f"{torch.cuda.get_device_properties(device).name}, {arch}"
+        super().__init__(device, dtype, None, ExtensionRoute(extension(arch), notify))
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, *, causal: bool = False) -> Tensor:
-        # torch has a fused kernel only for some of AMD's GPUs, and otherwise holds every score at once.
-        if not causal and q.shape[1] == k.shape[1]:
-            a, b, c = (x.unflatten(1, (heads, -1)).transpose(0, 1)[None] for x in (q, k, v))
-            sdpa = torch.backends.cuda
-            if sdpa.can_use_flash_attention(sdpa.SDPAParams(a, b, c, None, 0.0, False, False)):
-                return super().attention(q, k, v, heads)
-        return bounded.attention(q, k, v, heads, causal)
+        # torch has a fused kernel only for some of AMD's GPUs. The text encoder's few tokens don't need one.
+        kernels = ["flash"] if not causal and q.shape[1] == k.shape[1] else []
+        return attention.first_available(kernels, q, k, v, heads, causal)

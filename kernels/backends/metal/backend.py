@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from iris_cli.errors import IrisError
-from iris_cli.kernels.backends import bounded
+from iris_cli.kernels.backends import attention
 from iris_cli.kernels.backends.metal.library import MetalLibrary
 from iris_cli.kernels.backends.native.backend import NativeOps
 from iris_cli.kernels.backends.reference import TorchOps
@@ -19,7 +19,7 @@ class MpsOps(TorchOps):
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, *, causal: bool = False) -> Tensor:
         # MPS's own may hold every score, and some releases are silently wrong with strided inputs or a causal mask.
-        return bounded.attention(q, k, v, heads, causal)
+        return attention.bounded(q, k, v, heads, causal)
 
     def linear(self, x: Operand, weight: Weight, out: Tensor | None = None) -> Tensor:
         out = super().linear(x, replace(weight, loras=()), out)

@@ -1,28 +1,11 @@
-"""The fused ops of the contract, as calls into a native extension. The `cuda` and `cpu` backends share them."""
-
-from typing import Any
+"""The fused ops of the contract, as calls into a `Library`. The CPU, CUDA, HIP and Metal share them."""
 
 import torch
 
-from iris_cli.kernels.backends.native.library import FORMAT_NUMBERS, Library
+from iris_cli.kernels.backends.native.library import Library
 from iris_cli.kernels.backends.reference import TorchOps
 from iris_cli.kernels.contract import F32, Operand, Packed, Scaled, Tensor, Update, Weight
 from iris_cli.kernels.quant.formats import rotation_matrix
-
-
-class Binding:
-    """A torch extension's ops, which take a stream."""
-
-    def __init__(self, ops: Any, stream: Any) -> None:
-        self.ops, self.stream = ops, stream
-
-    def __getattr__(self, name: str) -> Any:
-        op = getattr(self.ops, name)
-        if name == "matmul" or (name == "attention" and not self.stream):
-            return op
-        return lambda *a: op(
-            *(FORMAT_NUMBERS[x] if isinstance(x, str) else x for x in a), self.stream() if self.stream else 0
-        )
 
 
 class NativeOps(TorchOps):

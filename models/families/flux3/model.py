@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from iris_cli.kernels.contract import F32, Operand, Ops, Tensor, Update, columns
+from iris_cli.models import headroom
 from iris_cli.models.families.model import Model
 from iris_cli.models.families.sources import Sources
 from iris_cli.models.families.stages import Stage, Workload
@@ -112,7 +113,7 @@ class Flux3(Model):
             spans["references"] = slice(end, len(rope))
 
         embedded = ops.empty(len(rope), self.width, dtype=F32)  # all but the image's rows
-        ops.linear(text, stem["text.embed"], embedded[:start])
+        headroom.embed_text(ops, text, stem["text.embed"], embedded[:start])
         for reference in conditioning.references:
             tokens = reference.flatten(0, 1)
             start, end = end, end + len(tokens)
@@ -163,7 +164,7 @@ class Flux3(Model):
                     x[spans[mode]], h[part], self.eps, center=True, scale=scale, shift=shift, update=pending.get(mode)
                 )
             y = self._block(ops, w, name, h, rope[rows])
-            pending |= {mode: Update(y[part], own[mode][2]) for mode, part in parts.items()}
+            pending |= {mode: headroom.update(ops, y[part], own[mode][2]) for mode, part in parts.items()}
 
         image, (scale, shift) = x[spans["image"]], modulation(times[:1], "last_modulation")
         h = ops.norm(
@@ -177,7 +178,7 @@ class Flux3(Model):
         ops.head_norm_rope(
             wide[:, : 2 * d], self.heads, w["q_norm"].data, w["k_norm"].data, rope, self.eps, halves=False
         )
-        y = ops.linear(ops.attention(q, k, v, self.heads), w["attention_out"])
-        gated = ops.gated_linear(h, w["mlp_in"], ops.operand(len(h), self.mlp, w["mlp_out"]))
+        y = ops.linear(headroom.shrunk(ops, ops.attention(q, k, v, self.heads)), w["attention_out"])
+        gated = headroom.gated_linear(ops, h, w["mlp_in"], ops.operand(len(h), self.mlp, w["mlp_out"]))
         ops.add(y, ops.linear(gated, w["mlp_out"]))
         return y

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from iris_cli.kernels.contract import F32, Operand, Ops, Tensor, Update, columns
+from iris_cli.models import headroom
 from iris_cli.models.families.klein import LARGE
 from iris_cli.models.families.model import Model
 from iris_cli.models.families.sources import Sources
@@ -112,7 +113,7 @@ class Klein(Model):
                 grid_table(((REFERENCE_TIME * index,), rows, cols, (0,)), self.axes, self.theta, conditioning.wrap)
             )
         rope = ops.upload(torch.cat(tables), F32)
-        embedded = ops.linear(text, stem["text_in"], ops.empty(len(text), self.width, dtype=F32))
+        embedded = headroom.embed_text(ops, text, stem["text_in"], ops.empty(len(text), self.width, dtype=F32))
         references = [reference.flatten(0, 1) for reference in conditioning.references]
         return lambda latent, sigma, _: Forward(self, ops, rope).run(stem, embedded, latent, references, sigma)
 
@@ -163,7 +164,7 @@ class Forward:
             for rows, update in pending:
                 self.norm(rows, h[rows], update, shift, scale)
             rows = slice(None) if left else image  # only the image's rows leave the last block
-            pending = [(rows, Update(self.single(w, h, rows), gate))]
+            pending = [(rows, headroom.update(ops, self.single(w, h, rows), gate))]
 
         update = pending[-1][1]  # of the rows from the image's first on
         update = update and Update(update.value[: len(latent)], update.gate)
@@ -188,17 +189,14 @@ class Forward:
             ops.linear(self.norm(rows, h, update, shift, scale), w[f"{name}.qkv"], qkv[rows])
             self.rotate(qkv, rows, w, f"{name}.")
         q, k, v = columns(qkv, [d] * 3)
-        attended = ops.attention(q, k, v, self.model.heads)
+        attended = headroom.shrunk(ops, ops.attention(q, k, v, self.model.heads))
         pending: list[tuple[slice, Update | None]] = []
         for name, rows, (_, _, attention_gate, shift, scale, mlp_gate) in streams:
-            y, first, second = (
-                ops.linear(attended[rows], w[f"{name}.attention_out"]),
-                w[f"{name}.mlp_in"],
-                w[f"{name}.mlp_out"],
-            )
-            h = self.norm(rows, ops.operand(len(y), d, first), Update(y, attention_gate), shift, scale)
-            y = ops.linear(ops.gated_linear(h, first, ops.operand(len(y), mlp, second)), second)
-            pending.append((rows, Update(y, mlp_gate)))
+            first, second = w[f"{name}.mlp_in"], w[f"{name}.mlp_out"]
+            y = ops.linear(attended[rows], w[f"{name}.attention_out"])
+            h = self.norm(rows, ops.operand(len(y), d, first), headroom.update(ops, y, attention_gate), shift, scale)
+            y = ops.linear(headroom.gated_linear(ops, h, first, ops.operand(len(y), mlp, second)), second)
+            pending.append((rows, headroom.update(ops, y, mlp_gate)))
         return pending
 
     def single(self, w: Layer, h: Operand, rows: slice) -> Tensor:
@@ -208,5 +206,5 @@ class Forward:
         self.rotate(qkv, slice(None), w)
         q, k, v = columns(qkv, [d] * 3)
         attended = ops.attention(q[rows], k, v, self.model.heads)
-        both = ops.gated_linear(h[rows], w["mlp_in"], ops.operand(len(attended), d + mlp, w["out"]), attended)
+        both = headroom.gated_linear(ops, h[rows], w["mlp_in"], ops.operand(len(attended), d + mlp, w["out"]), attended)
         return ops.linear(both, w["out"])

@@ -7,6 +7,7 @@ import torch
 
 from iris_cli.kernels.contract import F32, Operand, Ops, Tensor, Update, Weight, columns
 from iris_cli.kernels.weights import Lora
+from iris_cli.models import headroom
 from iris_cli.models.families.model import Model
 from iris_cli.models.families.sources import Sources
 from iris_cli.models.families.stages import Stage, Workload
@@ -22,8 +23,6 @@ TEMPLATE = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 TAPS = (-1,)
 MULTIPLE = 32  # image and caption are each padded to it with a learned token, which is attended to
 HEAD_EPS, LAST_EPS = 1e-5, 1e-6
-# Real weights overflow f16 in these two matmuls. An RMS norm follows each, so their inputs can be scaled down freely.
-F16_SCALES = {"attention_out": 1 / 16, "mlp_out": 1 / 128}
 
 
 def stem_table(d: int, patch: int, time: int, modulated: Iterable[str]) -> Table:
@@ -102,6 +101,7 @@ class ZImage(Model):
 
     def stages(self, ops: Ops, load: Workload) -> dict[str, Stage]:
         text, encoder, *rest = super().stages(ops, load).items()
+        ops = dict(rest)["transformer"].ops
         work, refined = self.transformer_work(ops, load.text_tokens), 4 * load.passes * load.text_tokens * self.width
         refiner = Stage(
             "caption refiner", [self.caption_refiner], "image", ops, lambda _: work, refined, quantizable=True
@@ -167,34 +167,25 @@ class ZImage(Model):
     def _block(
         self, ops: Ops, w: Layer, x: Tensor, rope: Tensor, vectors: Sequence[Tensor | None], update: Update | None
     ) -> Update:
-        d, mlp, scales = self.width, self.mlp, F16_SCALES if ops.dtype == torch.float16 else {}
+        d, mlp = self.width, self.mlp
         attention_scale, attention_gate, mlp_scale, mlp_gate = vectors
 
         def normed(norm: str, weight: Weight, scale: Tensor | None, update: Update | None) -> Operand:
             h = ops.operand(len(x), d, weight)
             return ops.norm(x, h, self.eps, center=False, weight=w[norm].data, scale=scale, update=update)
 
-        def shrunk(name: str, y: Tensor) -> Tensor:
-            if name in scales:
-                ops.add(y, y, alpha=scales[name] - 1)
-            return y
-
         def narrow(name: str, h: Operand, gate: Tensor | None) -> Update:
-            return Update(ops.linear(h, w[name]), gate, w[f"after_{name}"].data, self.eps * scales.get(name, 1) ** 2)
+            eps = self.eps * headroom.scale(ops) ** 2  # the RMS norm that follows restores the size
+            return Update(ops.linear(h, w[name]), gate, w[f"after_{name}"].data, eps)
 
         wide = ops.linear(normed("before_attention", w["qkv"], attention_scale, update), w["qkv"])
         ops.head_norm_rope(
             wide[:, : 2 * d], self.heads, w["q_norm"].data, w["k_norm"].data, rope, HEAD_EPS, halves=False
         )
         q, k, v = columns(wide, [d] * 3)
-        update = narrow("attention_out", shrunk("attention_out", ops.attention(q, k, v, self.heads)), attention_gate)
+        update = narrow("attention_out", headroom.shrunk(ops, ops.attention(q, k, v, self.heads)), attention_gate)
         h, gated = normed("before_mlp", w["mlp_in"], mlp_scale, update), ops.operand(len(x), mlp, w["mlp_out"])
-        if scales:  # the product of gate and up would overflow already
-            gate, up = columns(ops.linear(h, w["mlp_in"]), [mlp] * 2)
-            ops.swiglu(gate, shrunk("mlp_out", up), gated)
-        else:
-            ops.gated_linear(h, w["mlp_in"], gated)
-        return narrow("mlp_out", gated, mlp_gate)
+        return narrow("mlp_out", headroom.gated_linear(ops, h, w["mlp_in"], gated), mlp_gate)
 
 
 def _embed(ops: Ops, h: Operand, weight: Weight, pad: Weight, out: Tensor) -> Tensor:

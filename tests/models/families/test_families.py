@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import TRANSFORMER, hollow_copy, placed, rewrite, velocity
-from helpers import BACKENDS, SHARED, needs_shared, photo, pixels, relative_error
+from helpers import BACKENDS, SHARED, needs_shared, notices, photo, pixels, relative_error
 from measure import psnr
 from PIL import Image
 from random_model import load_diffusers
 
-from iris_cli import IrisError, Pipeline, Request
+from iris_cli import Pipeline, Request
 from iris_cli.kernels.backends import open_backend
 from iris_cli.kernels.contract import FLAT
 from iris_cli.models.families.model import open_model
@@ -196,13 +196,12 @@ def test_zimage_in_f16_with_activations_past_its_range(made, tmp_path, backend, 
     oracle("a cat", 64, 64, 1, guidance_scale=0)
     assert min(peaks) > 7.1e4
 
-    half = Pipeline(folder, backend=backend, dtype="f16")
+    events = []
+    half = Pipeline(folder, backend=backend, dtype="f16", on_event=events.append)
     assert (
         psnr(half.generate(request).image, Pipeline(folder, backend=backend, dtype="f32").generate(request).image) >= 50
     )
-    monkeypatch.setattr(zimage, "F16_SCALES", {})
-    with pytest.raises(IrisError, match="not finite"):
-        half.generate(request)
+    assert notices(events, "fallback") == []
 
 
 @needs_shared

@@ -2,11 +2,10 @@
 #pragma once
 #include <math.h>
 
-#include <algorithm>
+#include <functional>
+#include <tuple>
 
 #include "../lanes.h"
-
-using std::min;  // hipify writes it as ::min
 
 #define __global__
 #define __device__
@@ -46,20 +45,27 @@ inline float __shfl_xor(float value, int mask, int width = warpSize) {
 }
 
 #define __expf expf
-inline float2 make_float2(float x, float y) { return {x, y}; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float v) { return 1 / sqrtf(v); }
 inline int __clz(unsigned v) { return v ? __builtin_clz(v) : 32; }
 
 using hipStream_t = void*;
 enum hipError_t { hipSuccess };
-inline hipError_t hipGetLastError() { return hipSuccess; }
 inline const char* hipGetErrorString(hipError_t) { return ""; }
 
-template <class F>
-void launch(dim3 grid, dim3 block, F body) {
+// The extension's table holds these in place of the kernels' addresses.
+using Entry = std::function<void(void**)>;
+template <class... Arguments>
+const void* entry(void (*kernel)(Arguments...)) {
+  return new Entry([kernel](void** pointers) {
+    std::apply(kernel, std::tuple<Arguments...>{*static_cast<Arguments*>(*pointers++)...});
+  });
+}
+
+inline hipError_t hipLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t, hipStream_t) {
   gridDim = grid, blockDim = block;
   for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y)
-    for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) lanes::run(block.x * block.y, body);
+    for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x)
+      lanes::run(block.x * block.y, [&] { (*static_cast<const Entry*>(kernel))(arguments); });
+  return hipSuccess;
 }
-#define hipLaunchKernelGGL(kernel, grid, block, shared, stream, ...) launch(grid, block, [&] { kernel(__VA_ARGS__); })

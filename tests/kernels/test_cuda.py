@@ -1,0 +1,206 @@
+"""Both routes to the CUDA kernels, as far as they go without a GPU: compiling, caching and each card's limits."""
+
+import re
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from toolchains import require
+
+from iris_cli import IrisError
+from iris_cli.kernels.backends.cuda import nvrtc, routes, sources
+from iris_cli.kernels.backends.cuda.extension import ExtensionRoute
+from iris_cli.kernels.backends.cuda.launch import Kernel
+from iris_cli.kernels.backends.cuda.library import GpuLibrary, all_kernels, usual_kernels
+from iris_cli.kernels.backends.native.check import BF16, FLOATS
+from iris_cli.kernels.contract import F32
+from iris_cli.kernels.quant.formats import FORMATS
+
+GPU, SMALL = torch.device("cuda", 0), Kernel.of("elementwise", "swiglu", F32, 1)
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # for a block, by CUDA's programming guide
+REGISTERS = 64 << 10  # for a block, on all of them
+
+
+class Recorder(GpuLibrary):
+    """It keeps the launches, and counts their starts."""
+
+    def __init__(self, device="meta"):
+        super().__init__(None, torch.device(device))
+        self.launches, self.starts = [], []
+
+    def stream(self):
+        return 0
+
+    def prepare(self, launch, stream):
+        self.launches.append(launch)
+        return lambda: self.starts.append(launch)
+
+
+def widest_launches(hopper):
+    """Every kernel, at twice the width of the widest network."""
+    library, cols = Recorder(), 8192
+
+    def new(rows, cols, dtype=F32):
+        return torch.empty(rows, cols, dtype=dtype, device="meta")
+
+    for width in (cols, cols - 4):  # aligned for packs of 8, and not
+        x, row, scales = new(64, width), new(1, width), new(64, 1)
+        library.quantize(new(64, 3 * width, torch.uint8), scales, new(64, 3 * width, BF16), None, None)
+        for dtype in FLOATS:
+            y, stats, head = new(64, width, dtype), new(4, 3), new(1, width // 2)
+            for other in FLOATS:
+                library.combine(y, None, new(64, width, other), None, None, 1.0)
+            for halves in (False, True):
+                library.head_norm_rope(y, head, head, head, 1, 0.0, halves)
+            library.swiglu(y, y, None)
+            library.upsample(y, new(25, 4 * width, dtype), None, 4)
+            library.rescale(y, new(64, width, BF16), scales, row)
+            library.norm(y, None, x, None, None, None, 0.0, None, None, None, 0.0, True)
+            library.softmax(y, x, 1.0)
+            library.group_stats(stats, y, None, new(2, 2 * width))
+            library.group_norm(y, y, stats, row, row, 0.0, True)
+    for dtype in FLOATS:
+        for name, form in FORMATS.items():
+            runs = new(64, cols // 16, torch.uint8) if name == "nvfp4" else None
+            data = new(64, cols // form.values * form.size, torch.uint8)
+            library.dequantize(new(64, cols, dtype), data, None, runs, name)
+    library.normals(new(64, 8), 1, 8, 8, 8)
+    if hopper:
+        x = new(512, cols, BF16)
+        library.hopper_gated_matmul(new(512, 256, BF16), None, x, x)
+        for causal in (False, True):
+            library.hopper_attention(x, x, x, x, causal)
+    return library.launches
+
+
+@pytest.mark.parametrize("hopper", [False, True])
+def test_the_table_has_every_kernel_that_is_launched_and_no_other(hopper):
+    assert {launch.kernel for launch in widest_launches(hopper)} == set(all_kernels(hopper))
+    assert all(set(usual_kernels(dtype, hopper)) < set(all_kernels(hopper)) for dtype in FLOATS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", SHARED_KIB)
+def test_every_kernel_compiles_and_fits_the_card(arch):
+    require(nvrtc.find)
+    launches, kernels = widest_launches(arch == 90), all_kernels(arch == 90)
+    with ThreadPoolExecutor(2) as pool:
+        compiled = dict(zip(kernels, pool.map(nvrtc.Compiler(arch, arch).compile, kernels), strict=True))
+    for launch in launches:
+        _, code, log = compiled[launch.kernel]
+        assert code.startswith(b"\x7fELF") and f"sm_{arch}" in log
+        registers = -(-int(re.search(r"Used (\d+) registers", log)[1]) // 8) * 8  # they are given out in eights
+        declared = sum(map(int, re.findall(r"(\d+) bytes smem", log)))
+        assert registers * launch.block[0] * launch.block[1] <= REGISTERS, launch.kernel
+        assert declared + launch.shared <= SHARED_KIB[arch] << 10, launch.kernel
+        assert " 0 bytes spill stores" in log, launch.kernel
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has only the NVRTC route")
+@pytest.mark.parametrize("arch", [75, 90])
+def test_the_extension_compiles_and_registers(arch):
+    require(routes.nvcc)
+    extension = routes.extension(arch, arch)
+    with pytest.raises(RuntimeError, match="no such kernel"):
+        ExtensionRoute(extension, print).ops.function(len(extension.kernels))
+
+
+@pytest.mark.parametrize(
+    ("arch", "gpu", "target"),
+    [(75, 75, "sm_75"), (90, 90, "sm_90a"), (86, 90, "compute_86"), (129, 129, "sm_121"), (990, 990, "compute_89")],
+)
+def test_the_target_is_one_that_nvrtc_knows_and_the_card_runs(arch, gpu, target):
+    require(nvrtc.find)
+    assert nvrtc.Compiler(arch, gpu).target() == target
+
+
+def test_the_keys_cover_sources_torch_and_target(monkeypatch, tmp_path):
+    require(nvrtc.find)
+
+    def keys(arch=90):
+        return [nvrtc.Compiler(arch, 90).key, routes.extension(arch, 90).key]
+
+    found = keys() + keys(75)
+    monkeypatch.setattr(torch, "__version__", "9.9")
+    found += keys()
+    shutil.copytree(sources.FOLDER.parent, tmp_path / "backends")
+    (tmp_path / "backends/native/view.h").write_text("")
+    monkeypatch.setattr(sources, "FOLDER", tmp_path / "backends/cuda")
+    assert len({*found, *keys()}) == 8
+
+
+@pytest.fixture
+def compiler(monkeypatch, tmp_path):
+    require(nvrtc.find)
+    monkeypatch.setenv("IRIS_CACHE", str(tmp_path / "cache"))
+    return nvrtc.Compiler(86, 86)
+
+
+def compiled_ahead(compiler):
+    kernels, notices = nvrtc.KernelCache(compiler), []
+    kernels.compile_ahead([SMALL], notices.append)
+    return kernels.get(SMALL), notices
+
+
+def test_a_kernel_is_compiled_once_and_again_if_its_file_is_damaged(compiler, tmp_path):
+    first, notices = compiled_ahead(compiler)
+    assert first.log and b"swiglu" in first.symbol and len(notices) == 1
+    assert compiled_ahead(compiler) == (first._replace(log=""), [])
+    (file,) = tmp_path.glob("cache/kernels/*/*")
+    for damaged in (b"", file.read_bytes()[:-9]):
+        file.write_bytes(damaged)
+        assert compiled_ahead(compiler)[0].code == first.code
+        assert file.read_bytes().endswith(first.code)
+
+
+def test_without_a_writable_cache_the_kernels_still_compile(compiler, tmp_path):
+    (tmp_path / "cache").write_text("")
+    compiled, (notice,) = compiled_ahead(compiler)
+    assert compiled.code and "IRIS_CACHE" in notice
+
+
+def test_a_fault_in_a_kernel_is_one_line(compiler):
+    compiler.files["common.cuh"] += b"nonsense"
+    with pytest.raises(IrisError, match=r"^NVRTC can't compile swiglu.*error.*--backend torch"):
+        compiler.compile(SMALL)
+
+
+def test_a_call_is_described_once_and_checked_again_when_anything_changes():
+    library, x = Recorder("cpu"), torch.zeros(8, 16)
+    for _ in range(3):
+        library.combine(x, None, x, None, None, 1.0)
+    assert (len(library.launches), len(library.starts)) == (1, 3)
+    for view, alpha in ((x, 2.0), (x[1:], 1.0), (x[:4], 1.0), (x[::2], 1.0), (x.view(BF16)[:, :16], 1.0)):
+        library.combine(view, None, view, None, None, alpha)
+    assert len(set(library.launches)) == 6
+    with pytest.raises(RuntimeError, match="another shape"):
+        library.combine(x, None, x[:4], None, None, 1.0)
+    with pytest.raises(RuntimeError, match="the GPU's tensors"):
+        Recorder().combine(x, None, x, None, None, 1.0)
+
+
+@pytest.mark.parametrize(("name", "value"), [("IRIS_CUDA_ARCH", "61"), ("IRIS_CUDA_ROUTE", "zig")])
+def test_a_wrong_switch_is_refused(monkeypatch, name, value):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 6))
+    monkeypatch.setenv(name, value)
+    with pytest.raises(IrisError, match=name):
+        routes.open_route(GPU, BF16, print)
+
+
+def test_the_extension_is_taken_only_where_nvrtc_is_missing(compiler, monkeypatch):
+    def missing():
+        raise IrisError("no NVRTC")
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 6))
+    monkeypatch.setattr(routes, "usual_kernels", lambda *_: [])
+    monkeypatch.setattr(routes, "ExtensionRoute", lambda extension, _: extension)
+    monkeypatch.delenv("IRIS_CUDA_ROUTE", raising=False)
+    assert routes.open_route(GPU, BF16, print).name == "nvrtc"
+    monkeypatch.setattr(nvrtc, "find", missing)
+    assert routes.open_route(GPU, BF16, print).name == "nvcc"
+    monkeypatch.setenv("IRIS_CUDA_ROUTE", "nvrtc")
+    with pytest.raises(IrisError, match="no NVRTC"):
+        routes.open_route(GPU, BF16, print)
