@@ -17,6 +17,7 @@ from iris_cli.engine.timeline import Timeline
 from iris_cli.errors import IrisError
 from iris_cli.events import Notice
 from iris_cli.kernels.contract import Ops
+from iris_cli.kernels.runtime.device import forbid_paging
 from iris_cli.kernels.runtime.prefetch import Prefetcher
 from iris_cli.models.families.model import Model
 from iris_cli.models.families.stages import Stage, Workload
@@ -105,6 +106,7 @@ class Placement:
 
     def _plan(self, workload: Workload) -> None:
         held = sum(slot.own_size for slot in self.by_layer.values() if slot.kept is not None and slot.kept.done())
+        forbid_paging(self.ops.device.address)
         free = self.ops.device.free_memory() + held
         sizes = {name: network.sizes for name, network in self.networks.items()}
         usable = int(USABLE * self.share * min(free, self.limit or free))

@@ -1,5 +1,6 @@
 """Choose the device, the precision and the backend."""
 
+import re
 from collections.abc import Callable
 
 import torch
@@ -14,6 +15,7 @@ from iris_cli.kernels.backends.vulkan import adapters
 from iris_cli.kernels.backends.vulkan.backend import VulkanOps
 from iris_cli.kernels.checks import selftest
 from iris_cli.kernels.contract import Ops
+from iris_cli.kernels.runtime import nvidia
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -49,7 +51,14 @@ def open_backend(
         )
     if backend == "cuda" and torch.version.hip:
         raise IrisError(f"torch {torch.__version__} is built for AMD's GPUs; pass --backend hip")
-    where = find_device(device or (TUNED[backend][1] if backend in TUNED else None))
+    wanted = device or (TUNED[backend][1] if backend in TUNED else None)
+    cuda = re.fullmatch(r"cuda(?::(\d+))?", wanted or "cuda", re.ASCII)
+    if cuda and (advice := nvidia.advice(int(cuda[1] or 0))):
+        if wanted:
+            raise IrisError(advice)
+        on_fallback(advice)
+        wanted = "cpu" if torch.version.cuda else None  # torch may list a card that it has no kernels for
+    where = find_device(wanted)
     if backend == "auto" and device is None and where.type == "cpu" and adapters.has_gpu():
         try:
             return open_backend("vulkan", None, dtype, notify, quantize, check=check)
@@ -109,5 +118,7 @@ def best_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda" and torch.version.cuda and torch.cuda.get_device_capability(device) < (8, 0):
         return torch.float16
     if device.type == "cuda" and torch.version.hip and lacks_bf16(device):
+        return torch.float16
+    if device.type == "mps" and not torch.backends.mps.is_macos_or_newer(14, 0):
         return torch.float16
     return torch.float32 if device.type == "vulkan" else torch.bfloat16

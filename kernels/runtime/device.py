@@ -1,20 +1,26 @@
 """The devices that torch serves: allocating on them, moving tensors to and from them, and timing them."""
 
+import os
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext
-from os import cpu_count
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from iris_cli.kernels.contract import Device, Tensor
-from iris_cli.kernels.runtime import host_memory
+from iris_cli.kernels.runtime import host_memory, nvml
 
 LIBRARIES = 512 << 20  # what cuBLAS and cuDNN go on to load, outside torch's allocator
+MPS_HEAP = 1 << 30  # MPS's allocator may take this much at a time
+# Windows' drivers, which serve WSL too, move a full GPU's memory to the host's instead of failing.
+PAGES = sys.platform == "win32" or Path("/dev/dxg").exists()
+CAPS: dict[torch.device, float] = {}  # the fraction of a GPU that the process was given, apart from `forbid_paging`
 SLAB = 8 << 20  # elements of a weight that are converted or staged at a time
-STAGERS = ThreadPoolExecutor(min(8, cpu_count() or 1))  # one thread copies too slowly to fill the bus
+STAGERS = ThreadPoolExecutor(min(8, os.cpu_count() or 1))  # one thread copies too slowly to fill the bus
 
 
 class TorchDevice(Device):
@@ -60,11 +66,11 @@ class TorchDevice(Device):
     def free_memory(self) -> int:
         gpu = self.address
         if self.type == "cuda":
-            (free, total), used = torch.cuda.mem_get_info(gpu), torch.cuda.memory_allocated(gpu)
+            room, total = _cuda_room(gpu)
             cap = int(total * torch.cuda.get_per_process_memory_fraction(gpu))
-            return min(free - LIBRARIES + torch.cuda.memory_reserved(gpu), cap) - used
+            return min(room, cap) - torch.cuda.memory_allocated(gpu)
         if self.type == "mps":
-            return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+            return _mps_room() - torch.mps.current_allocated_memory()
         if self.type == "cpu":
             return host_memory.available_and_total()[0]
         return torch.accelerator.get_memory_info(gpu)[0]
@@ -103,11 +109,40 @@ def _stage(source: Tensor, target: Tensor) -> None:
     target.copy_(staged, non_blocking=True)
 
 
+def _cuda_room(gpu: torch.device) -> tuple[int, int]:
+    """The bytes that torch's allocator could hold in all, and the card's own."""
+    free, total = torch.cuda.mem_get_info(gpu)
+    if PAGES and torch.version.cuda:  # CUDA then counts as free what it could page out of other programs
+        unheld = nvml.free_memory(str(torch.cuda.get_device_properties(gpu).uuid))
+        free = free if unheld is None else min(free, unheld)
+    return free - LIBRARIES + torch.cuda.memory_reserved(gpu), total
+
+
+def _mps_room() -> int:
+    """The GPU shares the host's memory with every other program."""
+    available = host_memory.available_and_total()[0]
+    return min(torch.mps.recommended_max_memory(), available + torch.mps.driver_allocated_memory())
+
+
+def forbid_paging(gpu: torch.device) -> None:
+    """Make the allocator fail beyond what is free now, where the system would page: a smaller plan is much quicker."""
+    if gpu.type == "cuda" and PAGES:
+        room, total = _cuda_room(gpu)
+        cap = CAPS.setdefault(gpu, torch.cuda.get_per_process_memory_fraction(gpu))
+        torch.cuda.set_per_process_memory_fraction(min(cap, max(0, room) / total), gpu)
+    elif gpu.type == "mps" and "PYTORCH_MPS_HIGH_WATERMARK_RATIO" not in os.environ:
+        torch.mps.set_per_process_memory_fraction((_mps_room() + MPS_HEAP) / torch.mps.recommended_max_memory())
+
+
 def cap_memory(gpu: torch.device, size: float) -> None:
     """Keep all of this process's tensors on a CUDA device, and the allocator's cache, within that many bytes."""
-    torch.cuda.set_per_process_memory_fraction(min(1.0, size / torch.cuda.mem_get_info(gpu)[1]), gpu)
+    CAPS[gpu] = min(1.0, size / torch.cuda.mem_get_info(gpu)[1])
+    torch.cuda.set_per_process_memory_fraction(CAPS[gpu], gpu)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     signs = ("can't allocate memory", "out of memory", "_ALLOC_FAILED", "ALLOCATION_FAILED")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
+    on_windows = ("not enough memory", "bad allocation")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        sign in str(error) for sign in (*signs, *on_windows)
+    )
