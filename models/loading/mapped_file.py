@@ -4,12 +4,15 @@ import ctypes
 import mmap
 import os
 import signal
+import sys
+import warnings
 import weakref
 import zlib
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import torch
 
 WHOLE = 5 << 18  # bytes of a tensor up to which all of it is fingerprinted
@@ -17,10 +20,13 @@ SAMPLES, SAMPLE_BYTES = 12, 256  # of a larger one, spread from its first byte t
 MAP_FIXED = 0x10  # on Linux and macOS
 RESCUES = 1000  # more than there are threads that could fault at once
 LIVE: "weakref.WeakSet[MappedFile]" = weakref.WeakSet()
+# Windows counts all of a copy-on-write map against the paging file, and Linux refuses one that is larger than its
+# memory. macOS does neither, and MPS lends the pages to Metal, which is only known to take writable ones.
+ACCESS = mmap.ACCESS_COPY if sys.platform == "darwin" else mmap.ACCESS_READ
 
 
 class MappedFile(mmap.mmap):
-    """It lives as long as any of its tensors. The map is copy-on-write, since torch has no read-only tensors."""
+    """It lives as long as any of its tensors. torch doesn't know that they are read-only: a write to one crashes."""
 
     path: Path
     descriptor: int
@@ -31,19 +37,19 @@ class MappedFile(mmap.mmap):
     @classmethod
     def open(cls, path: Path) -> Self:
         with path.open("rb") as file:
-            stat, mapped = os.fstat(file.fileno()), cls(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            stat, mapped = os.fstat(file.fileno()), cls(file.fileno(), 0, access=ACCESS)
             mapped.path, mapped.descriptor, mapped.stat, mapped.spans = path, os.dup(file.fileno()), stat, {}
         weakref.finalize(mapped, os.close, mapped.descriptor)
-        if os.name == "posix":  # Windows lets nobody cut a mapped file short
-            LIVE.add(mapped)
-            _catch_bus_errors()
+        LIVE.add(mapped)
+        _catch_bus_errors()
         return mapped
 
     def tensor(self, name: str, start: int, size: int, dtype: torch.dtype) -> torch.Tensor:
         self.spans[name] = start, size
         if not size:
             return torch.empty(0, dtype=dtype)
-        return torch.frombuffer(self, dtype=dtype, count=size // dtype.itemsize, offset=start)
+        with warnings.catch_warnings(action="ignore"):  # that the buffer isn't writable
+            return torch.frombuffer(self, dtype=dtype, count=size // dtype.itemsize, offset=start)
 
     @cached_property
     def checksums(self) -> dict[str, int]:
@@ -84,6 +90,8 @@ def _catch_bus_errors() -> object:
     The handler lays zeros over such a file's map. The work in hand then runs to its end, where `has_changed` rejects
     it. Python's own handlers won't do, as they run only after the faulting instruction has completed.
     """
+    if sys.platform == "win32":  # it lets nobody cut a mapped file short
+        return None
     libc, pointer = ctypes.CDLL(None), ctypes.c_void_p
     libc.signal.argtypes, libc.signal.restype = (ctypes.c_int, pointer), pointer
     libc.mmap.argtypes = (pointer, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
@@ -92,7 +100,7 @@ def _catch_bus_errors() -> object:
         written = [file for file in list(LIVE) if file.rescues < RESCUES and file.was_written()]
         for file in written:
             file.rescues += 1
-            address, flags = ctypes.addressof(ctypes.c_char.from_buffer(file)), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+            address, flags = np.frombuffer(file, np.uint8).ctypes.data, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
             libc.mmap(address, len(file), mmap.PROT_READ | mmap.PROT_WRITE, flags | MAP_FIXED, -1, 0)
         if not written:  # it has another cause, and recurs under the handler that was there before
             libc.signal(number, before)

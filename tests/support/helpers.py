@@ -19,8 +19,17 @@ SHARED = ROOT.parent / "shared" / "checkpoints"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the published configs are not beside this checkout")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 needs_vnni = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_vnni"), reason="no int8 matmuls")
+only_windows = pytest.mark.skipif(sys.platform != "win32", reason="not Windows")
 BACKENDS = ["torch", "cpu", pytest.param("cuda", marks=needs_gpu)]
 IRIS = [sys.executable, "-m", "iris_cli"]
+
+
+def not_on_windows(reason):
+    return pytest.mark.skipif(sys.platform == "win32", reason=f"Windows: {reason}")
+
+
+needs_symlinks = not_on_windows("it takes a privilege to make a symlink")
+needs_pty = not_on_windows("it has no pseudo-terminals of this kind")
 
 
 def relative_error(got, want):
@@ -49,7 +58,8 @@ def environment(**changes):
 
 def spawn(*arguments, stdin=None, **env):
     command = [*IRIS, *map(str, arguments)]
-    return subprocess.run(command, input=stdin, capture_output=True, text=True, env=environment(**env), timeout=200)
+    options = {"capture_output": True, "encoding": "utf-8", "timeout": 200}
+    return subprocess.run(command, input=stdin, env=environment(**env), **options)
 
 
 JSON = st.recursive(

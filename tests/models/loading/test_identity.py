@@ -1,6 +1,7 @@
 """No other model ever draws in the place of the one that was asked for."""
 
 import json
+import mmap
 import os
 import shutil
 import subprocess
@@ -11,7 +12,7 @@ import foreign
 import pytest
 import torch
 from checkpoints import RULES, TRANSFORMER, factors, kohya_names, rewrite
-from helpers import edit_json, environment, pixels
+from helpers import edit_json, environment, not_on_windows, pixels
 
 from iris_cli import IrisError, Pipeline, Request
 from iris_cli.models.loading import mapped_file, storage
@@ -23,7 +24,8 @@ def nudged(name):
     return lambda tensors: tensors[name].view(-1)[tensors[name].numel() // 3].add_(1)
 
 
-def test_every_tensor_counts(small):
+def test_every_tensor_counts(small, monkeypatch):
+    monkeypatch.setattr(mapped_file, "ACCESS", mmap.ACCESS_COPY)
     for part in foreign.STEMS:
         (path,) = (small / part).glob("*.safetensors")
         stored = storage.read(path)
@@ -104,6 +106,7 @@ def test_weights_that_are_written_over_are_noticed(spare, keep_time):
         pipeline.generate(request)
 
 
+@not_on_windows("it lets nobody replace a mapped file")
 def test_a_file_renamed_over_the_weights_changes_nothing(spare):
     pipeline, request = Pipeline(spare), Request("a cat", steps=1, seed=1)
     want = pipeline.generate(request).image
@@ -126,6 +129,7 @@ except IrisError as error:
 """
 
 
+@not_on_windows("it lets nobody cut a mapped file short")
 def test_weights_cut_short_in_mid_image_are_an_error_and_not_a_crash(spare, exact):
     command = [sys.executable, "-c", CUT_SHORT, spare, spare / TRANSFORMER]
     done = subprocess.run(command, capture_output=True, text=True, env=environment(OMP_NUM_THREADS="2"), timeout=100)
