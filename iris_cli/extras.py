@@ -3,10 +3,12 @@
 from importlib.util import find_spec
 
 from iris_cli.errors import IrisError
+from iris_cli.text import command_line
 
 MODULES = {"serve": ("fastapi", "uvicorn", "python_multipart"), "ray": ("ray",)}
 
 
 def require(extra: str, purpose: str) -> None:
     if not all(map(find_spec, MODULES[extra])):
-        raise IrisError(f"{purpose} needs the {extra} extra; run `pip install '.[{extra}]'` in Iris's checkout")
+        install = command_line(["pip", "install", f".[{extra}]"])
+        raise IrisError(f"{purpose} needs the {extra} extra; run `{install}` in Iris's checkout")

@@ -1,14 +1,39 @@
 """Write files so that a reader, or a crash, finds either all of one or none of it."""
 
 import os
+import re
 import secrets
 import shutil
+import stat
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
-from iris_cli.errors import IrisError, first_line
+from iris_cli.errors import IrisError, UsageError, first_line
+
+WINDOWS = sys.platform == "win32"
+DEVICE_NAME = re.compile(r"(CON|CONIN\$|CONOUT\$|PRN|AUX|NUL|(COM|LPT)[1-9¹²³]) *(\..*)?", re.IGNORECASE)
+ILLEGAL = re.compile(r'[<>:"|?*\x00-\x1f]')
+PAUSES = (0.01, 0.05, 0.2, 0.5)  # seconds; virus scanners and thumbnailers hold a file only for a moment
+
+
+class InUseError(IrisError):
+    """Windows replaces no file that a program has open."""
+
+
+def check_name(path: Path) -> None:
+    """Windows would refuse such a name, change it, or write to a device or a hidden stream instead."""
+    parts = PureWindowsPath(path)
+    for part in parts.parts[bool(parts.anchor) :] if WINDOWS else ():
+        if found := ILLEGAL.search(part):
+            raise UsageError(f"Windows allows no {found[0]!r} in a name such as {part!r}; leave it out")
+        if part.endswith((".", " ")) and part != "..":
+            raise UsageError(f"Windows drops the dot or space that ends the name {part!r}; leave it out")
+        if DEVICE_NAME.fullmatch(part):
+            raise UsageError(f"Windows keeps the name {part!r} for a device; choose another")
 
 
 @contextmanager
@@ -17,8 +42,9 @@ def _staged(path: Path, data: bytes, *, like: Path | None = None, durable: bool 
     temporary = path.with_name(f".iris-{secrets.token_hex(6)}.part")
     try:
         with temporary.open("xb") as file:
-            if like:  # before the data, so that it is never open to more people than the old file was
-                with suppress(OSError, AttributeError):  # only root may give a file away, and Windows has no chown
+            # Before the data, so that it is never open to more people than the old file was.
+            if sys.platform != "win32" and like:  # Windows gives a file its folder's permissions
+                with suppress(OSError):  # only root may give a file away
                     os.chown(temporary, -1, like.stat().st_gid)
                     os.chown(temporary, like.stat().st_uid, -1)
                 with suppress(PermissionError):  # FAT and some shares have no permissions to set
@@ -44,7 +70,23 @@ def write_over(path: Path, data: bytes, *, durable: bool = True) -> None:
     """Unless it is told otherwise, the new bytes are on the disk before the old ones go."""
     target = Path(os.path.realpath(path)) if path.is_symlink() else path
     with _staged(target, data, like=target if target.exists() else None, durable=durable) as temporary:
-        temporary.replace(target)
+        _replace(temporary, target)
+
+
+def _replace(temporary: Path, path: Path) -> None:
+    if not WINDOWS or not path.is_file():
+        temporary.replace(path)
+        return
+    if not os.access(path, os.W_OK):  # there the file's own mode guards it too
+        path.chmod(stat.S_IWRITE)
+    for pause in (0, *PAUSES):
+        time.sleep(pause)
+        with suppress(PermissionError):
+            temporary.replace(path)
+            return
+    raise InUseError(
+        f"can't replace {path}, which is open in another program or protected; close it, or choose another name"
+    )
 
 
 def variants(path: Path) -> Iterator[Path]:
@@ -68,14 +110,14 @@ def _claim(temporary: Path, path: Path) -> bool:
             path.touch(exist_ok=False)
         except FileExistsError:
             return False
-        temporary.replace(path)
+        _replace(temporary, path)
     return True
 
 
-def identity(path: str | os.PathLike[str]) -> tuple[int, int] | None:
+def identity(path: str | os.PathLike[str]) -> tuple[int, int | str] | None:
     """The same for all names and links of one file. None if there is no such file."""
     try:
-        stat = Path(path).stat()
+        found = Path(path).stat()
     except (OSError, ValueError):
         return None
-    return stat.st_dev, stat.st_ino
+    return found.st_dev, found.st_ino or os.path.realpath(path)  # some of Windows' network and cloud drives number none

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 # No test may reach the real hub or the user's caches. huggingface_hub reads these when it is imported.
-HOME = tempfile.TemporaryDirectory(prefix="iris-tests-")
+HOME = tempfile.TemporaryDirectory(prefix="iris-tests-", ignore_cleanup_errors=True)  # Windows holds loaded kernels
 os.environ |= {"IRIS_CACHE": f"{HOME.name}/iris", "HF_HOME": f"{HOME.name}/hub", "HF_HUB_OFFLINE": "1"}
 for name in ("IRIS_MODEL", "IRIS_SERVER", "IRIS_API_KEY", "RAY_ADDRESS", "HF_TOKEN", "HF_HUB_CACHE"):
     os.environ.pop(name, None)
@@ -16,6 +16,11 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # thread teams that 
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // int(workers))))
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def slashed(text):
+    """So that tests can spell paths in one way."""
+    return str(text).replace(os.sep, "/")
 
 
 class Done(NamedTuple):
@@ -26,7 +31,7 @@ class Done(NamedTuple):
     def refused(self, status, *words):
         assert (self.status, self.out) == (status, ""), self
         assert len(self.err.splitlines()) == 1, self.err
-        assert all(str(word) in self.err for word in words), self.err
+        assert all(slashed(word) in slashed(self.err) for word in words), self.err
 
 
 @pytest.fixture(autouse=True)
@@ -83,15 +88,22 @@ def exact(small):
 
 
 @pytest.fixture
-def iris(capsys, small, exact, monkeypatch):
-    """Run the command in this process, on the small model. `exact` has built the kernels already."""
+def command(capsys):
+    """Run the command in this process."""
     from iris_cli.cli import run
-
-    monkeypatch.setenv("IRIS_MODEL", str(small))
 
     def call(*arguments):
         capsys.readouterr()
         status = run([str(argument) for argument in arguments])
-        return Done(status, *capsys.readouterr())
+        out, err = capsys.readouterr()
+        lists_images = arguments[0] != "info" and "--json" not in arguments
+        return Done(status, slashed(out) if lists_images else out, err)
 
     return call
+
+
+@pytest.fixture
+def iris(command, small, exact, monkeypatch):
+    """The command, on the small model. `exact` has built the kernels already."""
+    monkeypatch.setenv("IRIS_MODEL", str(small))
+    return command

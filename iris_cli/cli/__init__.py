@@ -50,8 +50,10 @@ def _fail(message: str, status: int) -> int:
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding=sys.getfilesystemencoding(), errors="surrogateescape")  # paths, byte for byte
+    # Paths go out byte for byte. Windows would give a redirected stream a code page that lacks most characters.
+    for stream, errors in ((sys.stdout, sys.getfilesystemencodeerrors()), (sys.stderr, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=sys.getfilesystemencoding(), errors=errors)
     status = run(sys.argv[1:])
     # Every file is closed by now. Tearing down torch and gigabytes of weights would only keep the user waiting.
     with suppress(OSError):

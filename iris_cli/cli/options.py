@@ -52,7 +52,9 @@ class Options:
     )
     count: int = setting(1, COUNT.kind, BATCHES, COUNT.help)
     resume: bool = setting(False, Switch(), BATCHES, "Skip the batch's finished images.")
-    server: str | None = setting(None, Text("URL"), SERVER, "Run on a warm `iris serve`; '' runs here. [$IRIS_SERVER]")
+    server: str | None = setting(
+        None, Text("URL"), SERVER, "Run on a warm `iris serve`; empty runs here. [$IRIS_SERVER]"
+    )
     ray: str | None = setting(None, Text("ADDRESS"), SERVER, "Share out the images over a Ray cluster.")
     allow_large_images: bool = setting(False, Switch(), None, "iris.c's; always on here.")
 

@@ -42,7 +42,7 @@ def _half_blocks(image: Image.Image, zoom: int) -> str:
     scale = min(columns / image.width, zoom * 2 * max(1, lines - 3) / image.height, zoom)
     size = max(1, int(image.width * scale)), max(2, int(image.height * scale) // 2 * 2)
     pixels = np.asarray(image.resize(size, Image.Resampling.BOX), dtype=int)
-    if os.environ.get("COLORTERM") in ("truecolor", "24bit"):
+    if os.environ.get("COLORTERM") in ("truecolor", "24bit") or "WT_SESSION" in os.environ:  # Windows Terminal
         colours = [["2;{};{};{}".format(*pixel) for pixel in row] for row in pixels]
     else:
         cube = 16 + np.digitize(pixels, (48, 115, 155, 195, 235)) @ (36, 6, 1)  # xterm's 6 x 6 x 6 colours

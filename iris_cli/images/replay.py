@@ -5,7 +5,6 @@ only of a model in our own catalogue.
 """
 
 import os
-import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +19,7 @@ from iris_cli.model_settings import PARTS, ModelSettings
 from iris_cli.models.loading.layout import index_file
 from iris_cli.request import SETTINGS, SIDE, map_files, override, unlike_defaults
 from iris_cli.settings import flag
-from iris_cli.text import UNSAFE
+from iris_cli.text import command_line, is_quotable
 from iris_cli.version import __version__
 
 
@@ -154,7 +153,7 @@ class Replay:
         ]
 
     def command(self) -> str:
-        """The command for bash or zsh that makes the image again."""
+        """The command that makes the image again. What no quotes can carry, it leaves to the image's own record."""
         record, settings = self.record, self.shown_settings()
         words = ["iris", "generate", "-d", self.find_model() or "./" * record["local"] + record["model"]]
         words += [word for part, value in self.file_flags() for word in (flag(part), value)]
@@ -169,7 +168,7 @@ class Replay:
                 words += [flag(each)] if name == "schedule" else [option] if each is True else [option, text]
         words += ["--backend", record["backend"], "--dtype", record["dtype"]]
         words += ["--quantize", record["quantize"]] if record["quantize"] else []
-        return " ".join(map(_quote, words))
+        return command_line(words if is_quotable(words) else ["iris", "generate", "--from", str(self.image)])
 
 
 def _named(given: ModelSettings) -> list[str]:
@@ -178,10 +177,3 @@ def _named(given: ModelSettings) -> list[str]:
 
 def _argument(entry: Record, name: object) -> str:
     return f"{name}:{entry['scale']}" if entry["part"] == "lora" else str(name)
-
-
-def _quote(word: str) -> str:
-    if not UNSAFE.search(word):
-        return shlex.quote(word)
-    escaped = word.replace("\\", "\\\\").replace("'", "\\'")
-    return "$'" + UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", escaped) + "'"

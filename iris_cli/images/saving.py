@@ -91,6 +91,7 @@ def _note(data: bytes) -> Path:
 
 
 def save_result(result: "Result", path: Path, overwrite: bool, level: str | None) -> None:
+    files.check_name(path)
     level = replace(result.request, metadata=level or result.request.metadata).metadata
     data = formats.encode(result.image, result.metadata, path, level)
     check_replaceable(

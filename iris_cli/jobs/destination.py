@@ -14,6 +14,9 @@ from iris_cli.text import UNSAFE, slug
 class Destination:
     def __init__(self, output: str | None) -> None:
         path = Path(output or ".")
+        if files.WINDOWS and path.parts[:1] == ("~",):  # its shells leave that to the program
+            path = path.expanduser()
+        files.check_name(path)
         is_folder = not path.suffix or path.is_dir() or (output or "").endswith(("/", os.sep))
         self.folder = path if is_folder else path.parent
         self.file = None if is_folder else path
@@ -51,7 +54,7 @@ class Destination:
             raise UsageError(f"the output name {name[:80]!r} isn't a plain path inside the output folder; change it")
         if any(len(part.encode()) > 200 for part in parts.parts):
             raise UsageError("the output name is over 200 bytes long; shorten it")
-        path = self.folder.joinpath(*parts.parts)
+        files.check_name(path := self.folder.joinpath(*parts.parts))
         if not Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(self.folder)):
             raise UsageError(f"the output name {name!r} leaves the output folder through a link; change it")
         path = path if path.suffix else path.with_suffix(self.file.suffix if self.file else ".png")

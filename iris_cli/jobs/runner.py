@@ -103,14 +103,10 @@ class Runner:
         with self._spared(job):
             data = encoded.result()
             saving.note_image(data, drawn.record, job.path, job.request.metadata)
-            path = _write(job, data)
+            path, why = _write(job, data)
             self.made += 1
-            if job.named and path != job.path:
-                self._tell(
-                    job,
-                    notices,
-                    Notice("output", f"{job.path} exists, so this is {path.name}; --overwrite would replace it"),
-                )
+            if why:
+                self._tell(job, notices, Notice("output", why))
             if loss := formats.loss(drawn.record, path):
                 self._tell(job, notices, Notice("output", loss))
             now = time.perf_counter()
@@ -118,13 +114,22 @@ class Runner:
             self.reporter.saved(Saved(path, data, drawn, seconds, now - times.since, notices))
 
 
-def _write(job: Job, data: bytes) -> Path:
-    """The file there was checked before the work, but may have changed since. The image is never lost to that."""
+def _write(job: Job, data: bytes) -> tuple[Path, str | None]:
+    """The file there was checked before the work, but may have changed since. The image is never lost to that.
+
+    It returns where the image went, and why if the user expects it elsewhere.
+    """
     make_folder(job.path.parent)
     if job.replaces == "none" or not _may_replace(job):
-        return files.write_new(job.path, data)
-    files.write_over(job.path, data)
-    return job.path
+        path = files.write_new(job.path, data)
+        moved = job.named and path != job.path
+        return path, f"{job.path} exists, so this is {path.name}; --overwrite would replace it" if moved else None
+    try:
+        files.write_over(job.path, data)
+    except files.InUseError:
+        path = files.write_new(job.path, data)
+        return path, f"{job.path} is open in another program, so this is {path.name}; close it to have it replaced"
+    return job.path, None
 
 
 def _may_replace(job: Job) -> bool:

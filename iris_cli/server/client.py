@@ -1,9 +1,11 @@
 """`--server`: have a warm `iris serve` make the images. It sends finished files, so this imports nothing slow."""
 
 import base64
+import io
 import json
+import socket
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
@@ -24,6 +26,7 @@ from iris_cli.settings import flag
 
 CONNECT_SECONDS = 10
 RETRY_SECONDS = 1
+WAKE_SECONDS = 0.2
 EVENTS: dict[str, Any] = {kind.__name__.lower(): kind for kind in (Phase, Step, Block, Notice)}
 
 
@@ -60,7 +63,7 @@ class Client:
                 option = "--no-mmap" if name == "mmap" else flag(name)
                 raise UsageError(
                     f"{self.url} runs with {_spelt(option, served.get(name) or origin.get(name))}, "
-                    f"not {_spelt(option, value)}; ask for what it runs, restart it, or work here with --server ''"
+                    f"not {_spelt(option, value)}; ask for what it runs, restart it, or work here with --server="
                 )
 
     def check(self, request: Request) -> None:
@@ -116,6 +119,7 @@ class Client:
             sleep(RETRY_SECONDS)
 
     def _send(self, connection: HTTPConnection, route: str, data: bytes | None) -> HTTPResponse:
+        connection.response_class = _Response
         connection.connect()
         connection.sock.settimeout(None)  # a model may still be loading, or the queue long
         headers = {"Content-Type": "application/json"} | (
@@ -142,12 +146,38 @@ class Client:
             raise
         except (OSError, HTTPException, EOFError) as error:
             raise ConnectionError(
-                f"no answer from {self.url} ({first_line(error)}); start `iris serve`, or work here with --server ''"
+                f"no answer from {self.url} ({first_line(error)}); start `iris serve`, or work here with --server="
             ) from error
         except (ValueError, LookupError, TypeError) as error:
             raise ConnectionError(
                 f"{self.url} doesn't answer as this version of `iris serve` does; check the URL, or update Iris"
             ) from error
+
+
+class _Waking(io.RawIOBase):
+    """Reads that wait as long as it takes, but in short turns: on Windows, Ctrl-C doesn't end a wait for a socket."""
+
+    def __init__(self, sock: socket.socket, file: io.IOBase) -> None:
+        self.sock, self.file = sock, file  # the socket stays open as long as its file
+        sock.settimeout(WAKE_SECONDS)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            with suppress(TimeoutError):
+                return self.sock.recv_into(buffer)
+
+    def close(self) -> None:
+        self.file.close()
+        super().close()
+
+
+class _Response(HTTPResponse):
+    def __init__(self, sock: socket.socket, *arguments: Any, **options: Any) -> None:
+        super().__init__(sock, *arguments, **options)
+        self.fp = io.BufferedReader(_Waking(sock, self.fp))
 
 
 class _Refused(ConnectionError):

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -37,7 +37,10 @@ class JobQueue:
     def warm(self, on_event: Callback) -> None:
         """The smallest image loads the weights, and shows now if the model doesn't work."""
         request = Request("warm", width=MIN_SIDE, height=MIN_SIDE, steps=1, **self.defaults)
-        self.thread.submit(self.pipeline.generate, request, on_event).result()
+        job = self.thread.submit(self.pipeline.generate, request, on_event)
+        while not job.done():
+            wait([job], 0.2)  # on Windows, Ctrl-C doesn't end a wait for a lock
+        job.result()
 
     def accept(self, fields: Mapping[str, Any], file: Path) -> Request:
         """Refuse all that can be refused quickly, before the queue."""

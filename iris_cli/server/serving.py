@@ -1,5 +1,6 @@
 """Start the server: take the address, load the model, and answer until interrupted."""
 
+import asyncio
 import socket
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,6 +17,13 @@ from iris_cli.server.protocol import is_loopback
 from iris_cli.server.routes import routes
 
 GRACE_SECONDS = 5  # for accepted requests to finish, once the server is told to stop
+
+
+class Server(uvicorn.Server):
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        """Windows' default loop stops listening for good when a client leaves before it has been accepted."""
+        with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+            runner.run(self.serve(sockets))
 
 
 def url_of(listener: socket.socket) -> str:
@@ -38,7 +46,7 @@ def listen(host: str, port: int, key: str) -> socket.socket:
 
 def open_server(
     model: ModelSettings, defaults: Mapping[str, Any], key: str, on_event: Callback, log: Callable[[str], None]
-) -> uvicorn.Server:
+) -> Server:
     notices: list[Notice] = []
 
     def show(event: Event) -> None:
@@ -53,6 +61,6 @@ def open_server(
     origin = queue.pipeline.origin
     log(f"serving {origin.model} on {origin.device}; Ctrl-C stops it")
     app = Middleware(routes(queue, model.with_named_model(), notices), key, log)
-    return uvicorn.Server(
+    return Server(
         uvicorn.Config(app, lifespan="off", ws="none", log_level="critical", timeout_graceful_shutdown=GRACE_SECONDS)
     )

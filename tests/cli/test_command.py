@@ -1,11 +1,10 @@
 import json
 import os
-import pty
 import re
+import shutil
 import signal
 import subprocess
 import sys
-import termios
 from contextlib import suppress
 from dataclasses import FrozenInstanceError
 from pathlib import Path
@@ -13,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import IRIS, environment, pixels
+from helpers import IRIS, environment, needs_pty, not_on_windows, pixels
 from measure import psnr
 from PIL import Image
 
@@ -80,9 +79,9 @@ def test_usage_errors(iris, flags, word):
         ("-d /no/such/folder", "/no/such/folder"),
         ("-d .", "model_index.json"),
         ("-o missing/x.png", "no folder missing"),
-        ("-o /proc/x.png", "/proc/x.png"),
-        ("-o /dev/null/", "/dev/null"),
-        (f"-o {'x' * 300}.png", "too long"),
+        pytest.param("-o /proc/x.png", "/proc/x.png", marks=not_on_windows("it has no /proc")),
+        pytest.param("-o /dev/null/", "/dev/null", marks=not_on_windows("it has no /dev")),
+        (f"-o {'x' * 300}.png", "can't write" if sys.platform == "win32" else "too long"),
         ("-i gone.png", "gone.png"),
         ("--device toaster", "toaster"),
         ("--device cuda:99", "cuda:99"),
@@ -145,7 +144,7 @@ def test_the_memory_plan_is_shown_only_with_v(capsys, verbose):
 
 
 def test_any_size_and_any_unicode(iris, small):
-    Path("модель 🐱").symlink_to(small)
+    shutil.copytree(small, "модель 🐱")
     done = iris("-d", "модель 🐱", "-p", "../猫 & कुत्ता/\n🐱", "-S", 1, "-s", 1, "-W", 65, "-H", 99, "-o", "图片/é")
     assert done.out == "图片/é/猫-कुत्ता-1.png\n"
     assert pixels(done.out.strip()).shape == (99, 65, 3)
@@ -192,8 +191,11 @@ def test_the_public_names():
         Request(steps=True)
 
 
+@needs_pty
 def test_bars_at_a_terminal_and_ctrl_c(small, exact):
-    leader, follower = pty.openpty()
+    import termios
+
+    leader, follower = os.openpty()
     termios.tcsetwinsize(follower, (24, 100))
     command = [*IRIS, "-d", small, "-p", "a cat", "-s", "256", "-W", "512", "-H", "512", "-o", "x.png"]
     with subprocess.Popen(command, stderr=follower, env=environment()) as process:

@@ -2,17 +2,15 @@
 
 import io
 import os
-import pty
 import re
 import select
 import subprocess
 import sys
-import termios
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import IRIS, environment, photo, pixels
+from helpers import IRIS, environment, needs_pty, photo, pixels
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -195,8 +193,11 @@ def test_a_fault_ends_only_its_line(shell):
     assert len(re.findall("^iris: ", done.err, re.MULTILINE)) == 8
 
 
+@needs_pty
 def test_at_a_terminal(small, exact, tmp_path):
-    leader, follower = pty.openpty()
+    import termios
+
+    leader, follower = os.openpty()
     termios.tcsetwinsize(follower, (24, 100))
     history, seen = Path(os.environ["IRIS_CACHE"], "shell-history"), b""
     photo(64, 64).save("my photo.png")

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -51,12 +52,15 @@ def test_from_remakes_the_identical_file(iris, tmp_path, monkeypatch, suffix):
 
 
 def test_the_printed_command_remakes_it(iris, small):
-    Path("small").symlink_to(small)
+    shutil.copytree(small, "small")
     assert iris("-p", PROMPT, "-s", 1, "--linear", "--tile", "-o", "a.png").status == 0
     out = iris("info", "a.png").out
     assert "\x1b" not in out
     command = out.splitlines()[-1].replace("iris", " ".join(IRIS), 1)
-    subprocess.run(["bash", "-c", f"{command} -o b.png"], check=True, env=environment(), capture_output=True)
+    shell = None if sys.platform == "win32" else "bash"
+    subprocess.run(
+        f"{command} -o b.png", shell=True, executable=shell, check=True, env=environment(), capture_output=True
+    )
     assert Path("a.png").read_bytes() == Path("b.png").read_bytes()
 
 
@@ -175,10 +179,18 @@ def test_a_replay_names_another_version(iris):
 
 @pytest.fixture
 def terminal(monkeypatch):
-    for name in ("TMUX", "KITTY_WINDOW_ID", "TERM_PROGRAM", "LC_TERMINAL", "KONSOLE_VERSION", "COLORTERM"):
+    for name in (
+        "TMUX",
+        "KITTY_WINDOW_ID",
+        "TERM_PROGRAM",
+        "LC_TERMINAL",
+        "KONSOLE_VERSION",
+        "COLORTERM",
+        "WT_SESSION",
+    ):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("TERM", "xterm-256color")
-    monkeypatch.setattr(shutil, "get_terminal_size", lambda *_: os.terminal_size((100, 50)))
+    monkeypatch.setattr(shutil, "get_terminal_size", lambda *_, **__: os.terminal_size((100, 50)))
     return monkeypatch.setenv
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from helpers import photo, pixels
+from helpers import needs_symlinks, not_on_windows, photo, pixels
 from PIL import Image, PngImagePlugin
 
 from iris_cli import IrisError, Request, files
@@ -18,13 +18,16 @@ FORMATS = ["png", "jpg", "webp"]
 
 
 @pytest.mark.parametrize("flags", ["--init x.png", "-i x.png", "--init in.png --mask x.png", "--from x.png"])
-@pytest.mark.parametrize("output", ["x.png", "./sub/../x.png", "link.png", "hard.png"])
+@pytest.mark.parametrize(
+    "output", ["x.png", "./sub/../x.png", pytest.param("link.png", marks=needs_symlinks), "hard.png"]
+)
 def test_an_input_is_never_replaced_even_if_iris_made_it(iris, flags, output):
     photo(64, 64).save("in.png")
     iris(*CAT, "-S", 1, "-o", "x.png")
     before = Path("x.png").read_bytes()
     Path("sub").mkdir()
-    Path("link.png").symlink_to("x.png")
+    if output == "link.png":
+        Path("link.png").symlink_to("x.png")
     os.link("x.png", "hard.png")
     iris(*CAT, *flags.split(), "-o", output).refused(1, "is read", "--overwrite")
     assert Path("x.png").read_bytes() == before
@@ -70,6 +73,10 @@ def test_overwrite_never_changes_what_a_later_image_reads(iris):
     iris("-f", "rows.csv", "--overwrite").refused(2, "line 2", "reads")
     Path("rows.csv").write_text("prompt,init,output\na,x-00001.png,x-00001.png\n")
     assert iris("-f", "rows.csv", "-s", 1, "--overwrite").out == "x-00001.png\n"
+
+
+@not_on_windows("its pipes have no names in folders")
+def test_a_pipe_is_not_overwritten(iris):
     os.mkfifo("pipe.png")
     iris(*CAT, "-o", "pipe.png", "--overwrite").refused(1, "plain file")
 
@@ -85,10 +92,11 @@ def test_replacing_keeps_the_permissions_and_syncs_first(monkeypatch):
     path, seen, sync = Path("x.png"), [], os.fsync
     path.write_text("old")
     path.chmod(0o640)
+    mode = path.stat().st_mode
     os.utime(path, (0, 0))
     monkeypatch.setattr(os, "fsync", lambda fd: seen.append((os.fstat(fd).st_size, path.read_text())) or sync(fd))
     files.write_over(path, b"newer")
-    assert (seen, path.read_text(), path.stat().st_mode & 0o777) == ([(5, "old")], "newer", 0o640)
+    assert (seen, path.read_text(), path.stat().st_mode) == ([(5, "old")], "newer", mode)
     assert path.stat().st_mtime > 0
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import IRIS, environment, photo, pixels, spawn
+from helpers import IRIS, environment, needs_symlinks, photo, pixels, spawn
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -175,11 +175,21 @@ def test_any_bytes_give_jobs_or_a_message(name, content):
 
 
 @pytest.mark.parametrize(
-    "name", ["../x.png", "/tmp/x.png", "a/../../x.png", "..\\x.png", "C:x.png", "link/x.png", "a\nb"]
+    "name",
+    [
+        "../x.png",
+        "/tmp/x.png",
+        "a/../../x.png",
+        "..\\x.png",
+        "C:x.png",
+        pytest.param("link/x.png", marks=needs_symlinks),
+        "a\nb",
+    ],
 )
 def test_a_row_cannot_leave_the_folder(name):
     Path("out").mkdir()
-    Path("out/link").symlink_to("..")
+    if name.startswith("link"):
+        Path("out/link").symlink_to("..")
     with pytest.raises(IrisError, match="output folder"):
         checked("x.jsonl", json.dumps({"prompt": "a", "output": name}).encode())
 

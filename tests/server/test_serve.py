@@ -250,7 +250,7 @@ def test_what_stops_a_server_from_starting(served, iris, monkeypatch):
     monkeypatch.delattr(socket, "create_server")  # so that not even a faulty guard could open the port
     iris("serve", "--host", "0.0.0.0").refused(2, "IRIS_API_KEY")
     monkeypatch.setattr(extras, "find_spec", lambda name: None)
-    iris("serve").refused(1, "pip install '.[serve]'")
+    iris("serve").refused(1, "pip install", ".[serve]")
 
 
 def test_a_full_queue_and_clients_that_leave(served, monkeypatch):

@@ -20,6 +20,7 @@ from iris_cli import IrisError, Pipeline, Request
 from iris_cli.hub.assembly import parse_lora
 from iris_cli.models.families import klein, zimage
 from iris_cli.models.loading import lora
+from iris_cli.text import command_line
 
 
 def merged(tensors, changes):
@@ -146,7 +147,7 @@ def test_replay_and_resume_know_the_lora(iris, small):
     image = iris(*batch, "style.safetensors:0.5").out.strip()
     assert iris(*batch, "style.safetensors:.50").out == ""
     assert iris(*batch, "style.safetensors").out.strip() not in ("", image)
-    assert f"--lora {Path.cwd()}/style.safetensors:0.5" in iris("info", image).out
+    assert command_line(["--lora", f"{Path('style.safetensors').absolute()}:0.5"]) in iris("info", image).out
     assert iris("--from", image, "-o", "again.png").status == 0
     assert (pixels("again.png") == pixels(image)).all()
     assert json.loads(iris("info", "--json", image).out)["files"][0]["scale"] == 0.5

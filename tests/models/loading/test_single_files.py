@@ -24,6 +24,7 @@ from iris_cli import IrisError, Pipeline, Request
 from iris_cli.kernels.backends import open_backend
 from iris_cli.kernels.quant.formats import Packed
 from iris_cli.models.loading import storage
+from iris_cli.text import command_line
 
 
 @pytest.mark.parametrize("family", RULES)
@@ -211,7 +212,7 @@ def test_replay_finds_the_files_again(iris, small):
     file = foreign.write(stored, Path("weights/my fp8.safetensors"))
     assert iris("--transformer", file.absolute(), "-p", "a cat", "-s", 1, "-o", "a.png").status == 0
     assert str(Path.cwd()).encode() not in Path("a.png").read_bytes()
-    assert f"--transformer '{file.absolute()}'" in iris("info", "a.png").out
+    assert command_line(["--transformer", str(file.absolute())]) in iris("info", "a.png").out
     assert iris("--from", "a.png", "-o", "b.png").status == 0
     file.rename("moved.safetensors")
     iris("--from", "a.png").refused(1, "my fp8.safetensors", "--transformer")
