@@ -6,39 +6,28 @@ The ceilings are measured in the same run: a large copy, and a large bf16 matmul
 """
 
 import sys
-from collections.abc import Callable
 
 import torch
 from benchmark import with_iris
 
 from iris_cli import Pipeline
 from iris_cli.kernels.backends import open_backend
-from iris_cli.kernels.checks.cases import FULL_SIZE, Bench
-
-
-def seconds(work: Callable[[], object], runs: int = 20) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    for index in range(-3, runs):
-        if index == 0:
-            start.record()
-        work()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) / 1000 / runs
+from iris_cli.kernels.checks.cases import FULL_SIZE
+from iris_cli.kernels.checks.timing import prepare, seconds
 
 
 def rooflines() -> None:
+    ops = open_backend("cuda", None, "bf16", print)
     x = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
     large, copy = x.repeat(4, 1), x.repeat(4, 1)
     ceilings = {
-        "B": 2 * large.nbytes / seconds(lambda: copy.copy_(large)),
-        "FLOP": 2 * 8192**3 / seconds(lambda: x @ x),
+        "B": 2 * large.nbytes / seconds(ops.device, lambda: copy.copy_(large)),
+        "FLOP": 2 * 8192**3 / seconds(ops.device, lambda: x @ x),
     }
     print(", ".join(f"{value / 1e12:.2f} T{unit}/s" for unit, value in ceilings.items()))
-    ops = open_backend("cuda", None, "bf16", print)
     with ops.device.active():
         for case, amount, unit in FULL_SIZE:
-            taken = seconds(case.make(Bench(ops))[0])
+            taken = seconds(ops.device, prepare(case, ops))
             print(f"{case.name:<48}{1e6 * taken:8.0f} us {amount / taken / ceilings[unit]:5.0%} of the {unit} ceiling")
 
 
