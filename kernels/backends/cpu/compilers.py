@@ -15,6 +15,7 @@ from pathlib import Path
 from iris_cli.cache import cache_folder
 from iris_cli.errors import IrisError
 from iris_cli.kernels.runtime import build
+from iris_cli.text import command_line
 
 SOURCES = Path(__file__).parent
 FLAGS = (
@@ -107,7 +108,7 @@ def system_compiler() -> Compiler | None:
 def zig() -> Compiler:
     package = find_spec("ziglang")
     if not (package and package.origin):
-        install = shlex.join([sys.executable, "-m", "pip", "install", "ziglang"])
+        install = command_line([sys.executable, "-m", "pip", "install", "ziglang"])
         raise IrisError(f"no C++ compiler was found; run `{install}`, which is the zig extra, or install g++ or clang")
     return Zig((str(Path(package.origin).with_name("zig.exe" if sys.platform == "win32" else "zig")),))
 
