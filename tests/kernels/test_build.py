@@ -88,6 +88,7 @@ def test_without_any_compiler_the_notice_names_the_extra(bare, monkeypatch):
     assert all(words in told[0] for words in (sys.executable, "-m pip install ziglang", "zig extra"))
 
 
+@pytest.mark.slow
 def test_with_a_wrong_cxx_auto_goes_on_and_a_named_backend_fails(small):
     done = spawn("-d", small, "-p", "a cat", "-s", 1, "--device", "cpu", "--json", CXX="no-such-compiler")
     assert done.returncode == 0

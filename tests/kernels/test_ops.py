@@ -1,8 +1,11 @@
 import pytest
 import torch
 from helpers import BACKENDS, needs_gpu, needs_vnni, relative_error
+from toolchains import require
 
 from iris_cli.kernels.backends import DTYPES, open_backend
+from iris_cli.kernels.backends.cpu import backend as cpu
+from iris_cli.kernels.backends.cpu import compilers
 from iris_cli.kernels.backends.reference import TorchOps
 from iris_cli.kernels.checks.cases import CASES, FULL_SIZE, QUANTIZED
 from iris_cli.kernels.contract import Weight
@@ -52,6 +55,27 @@ def test_quantized_cases(backend, precision, kind):
 def test_the_cpu_backend_where_matmuls_go_to_onednn(monkeypatch):
     ops = open_backend("cpu", None, "bf16", print, "int8")
     monkeypatch.setattr(ops, "own", False)
+    assert {case.name: failure for case in CASES + QUANTIZED if (failure := case.failure(ops))} == {}
+
+
+@pytest.mark.slow
+def test_the_cpu_backend_built_by_zig(dtype, monkeypatch):
+    require(compilers.zig)
+    monkeypatch.setattr(compilers, "find", compilers.zig)
+    ops = open_backend("cpu", None, dtype, print)
+    assert {case.name: failure for case in CASES if (failure := case.failure(ops))} == {}
+
+
+@pytest.mark.slow
+@needs_vnni
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="no bf16 dot products")
+@pytest.mark.parametrize("find", [compilers.find, compilers.zig])
+def test_our_own_cpu_matmuls_and_attention(find, monkeypatch):
+    """Also on a processor with AMX, where the backend leaves them to oneDNN."""
+    require(find)
+    monkeypatch.setattr(compilers, "find", find)
+    monkeypatch.setattr(cpu, "own_matmuls", lambda: True)
+    ops = open_backend("cpu", None, "bf16", print, "int8")
     assert {case.name: failure for case in CASES + QUANTIZED if (failure := case.failure(ops))} == {}
 
 
