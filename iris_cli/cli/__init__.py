@@ -4,6 +4,7 @@ import io
 import os
 import sys
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import click
 
@@ -17,8 +18,23 @@ from iris_cli.cli.commands.shell import shell
 from iris_cli.errors import IrisError, UsageError, first_line
 from iris_cli.text import printable
 
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
+
+class Commands(click.Group):
+    """Flags with no command are `generate`'s."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        bare = args and args[0].startswith("-") and args[0] not in ("-h", "--help", "-V", "--version")
+        return super().parse_args(ctx, ["generate", *args] if bare else args)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
+        return (generate if incomplete.startswith("-") else super()).shell_complete(ctx, incomplete)
+
 
 @click.group(
+    cls=Commands,
     commands=[generate, shell, serve, models, download, info, doctor],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
@@ -28,11 +44,8 @@ def iris() -> None:
 
 
 def run(arguments: list[str]) -> int:
-    arguments = arguments or ["--help"]
-    if arguments[0].startswith("-") and arguments[0] not in ("-h", "--help", "-V", "--version"):
-        arguments = ["generate", *arguments]
     try:
-        return iris.main(arguments, "iris", standalone_mode=False, windows_expand_args=False) or 0
+        return iris.main(arguments or ["--help"], "iris", standalone_mode=False, windows_expand_args=False) or 0
     except (click.Abort, KeyboardInterrupt):
         return _fail("interrupted", 130)
     except click.UsageError as error:

@@ -10,7 +10,7 @@ from iris_cli.text import printable
 
 
 @click.command()
-@click.argument("image")
+@click.argument("image", type=click.Path(readable=False))
 @click.option("--json", "as_json", is_flag=True, help="Print the image's own record.")
 def info(image: str, as_json: bool) -> None:
     """Print an image's settings, and the command that makes it again."""

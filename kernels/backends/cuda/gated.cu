@@ -74,13 +74,16 @@ __global__ __cluster_dims__(2) __launch_bounds__(kBlock, 1) void gated_kernel(
     };
 
     for (int index = first_task(); index < tasks.count(); index += task_step()) {
+      int step = 0;
+      if (own) advance(step++);  // so that the groups write in turn
 #pragma unroll
-      for (int step = 0; step < 2 * kPieces; ++step) {
-        advance(step);
-        if (step % 2 == own) write(step / 2);
+      for (int piece = 0; piece < kPieces; ++piece) {
+        if (piece) advance(step++);
+        advance(step++);
+        write(piece);
       }
 #pragma unroll 1
-      for (int step = 2 * kPieces; step < steps; ++step) advance(step);
+      while (step < steps) advance(step++);
       const Task task = tasks[index];
       row = task.row + own_row(), col = task.col + own_col();
       finish_batches<0>();
