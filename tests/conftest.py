@@ -102,8 +102,16 @@ def command(capsys):
     return call
 
 
+@pytest.fixture(scope="session")
+def built(exact):
+    """The kernels of the CPU and of the default device, so that no test sees the notice that they are being built."""
+    from iris_cli.kernels.backends import open_backend
+
+    open_backend("auto", None, "auto", print)
+
+
 @pytest.fixture
-def iris(command, small, exact, monkeypatch):
-    """The command, on the small model. `exact` has built the kernels already."""
+def iris(command, small, built, monkeypatch):
+    """The command, on the small model."""
     monkeypatch.setenv("IRIS_MODEL", str(small))
     return command

@@ -30,7 +30,9 @@ class Commands(click.Group):
         return super().parse_args(ctx, ["generate", *args] if bare else args)
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
-        return (generate if incomplete.startswith("-") else super()).shell_complete(ctx, incomplete)
+        if incomplete.startswith("-"):
+            return generate.shell_complete(ctx, incomplete)
+        return super().shell_complete(ctx, incomplete)
 
 
 @click.group(

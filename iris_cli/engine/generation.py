@@ -164,12 +164,12 @@ class Generation:
                     flat = partial(self.model.predictor, ops, weights.stem)
                     self.predictors[each] = circular.predictor(ops, flat, each)
             passes = [self.predictors[each](latent, sigma, target) for latent, each in inputs]
-            return run_passes(passes, self.timeline.watch(weights, len(passes)).blocks)
+            velocities = run_passes(passes, self.timeline.watch(weights, len(passes)).blocks)
+            if any(map(ops.overflowed, velocities)):
+                raise FloatingPointError
+            return velocities
 
-        velocities = self._retry(run)
-        if any(map(ops.overflowed, velocities)):
-            raise FloatingPointError
-        return velocities
+        return self._retry(run)
 
     def _sigmas(self) -> list[float]:
         request = self.request

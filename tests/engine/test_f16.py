@@ -24,13 +24,13 @@ LOUD = {
 
 
 def loud_copy(made, tmp_path, case, factor):
-    """The first of the two grows by 16, and the first row of the second by `factor`."""
+    """The first of the two grows a little, and the first row of the second by `factor`."""
     part, first, second = LOUD[case]
     folder = shutil.copytree(made("klein")[0], tmp_path / "model")
 
     def amplify(tensors):
         named = {key.removeprefix("model."): tensor for key, tensor in tensors.items()}
-        named[first] *= 16
+        named[first] *= 64 if case == "attention" else 16  # attention averages its values down
         named[second][0] *= factor
 
     rewrite(next((folder / part).glob("*.safetensors")), amplify)

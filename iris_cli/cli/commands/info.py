@@ -23,7 +23,9 @@ def info(image: str, as_json: bool) -> None:
         return
     shown, record = unlike_defaults(replay.shown_settings()), replay.record
     shown |= {
-        name: record[name] for name in ("model", "backend", "device", "dtype", "quantize", "iris") if record[name]
+        name: record[name]
+        for name in ("model", "backend", "route", "device", "dtype", "quantize", "iris")
+        if record[name]
     }
     for name, value in (*shown.items(), *replay.file_flags()):
         text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -115,8 +115,10 @@ class KernelCache:
         if missing := [kernel for kernel in dict.fromkeys(kernels) if not os.access(self._path(kernel), os.R_OK)]:
             self.compiler.target()  # an NVRTC that doesn't load is reported now
             try:
-                self.folder.mkdir(parents=True, exist_ok=True)
+                self.folder.mkdir(parents=True)
                 notify("compiling the cuda kernels while the model loads, once")
+            except FileExistsError:
+                pass  # an earlier run ended before it needed these
             except OSError as error:
                 notify(f"compiling the cuda kernels on each run ({first_line(error)}); set IRIS_CACHE to keep them")
             self.coming |= {kernel: self.pool.submit(self._compile, kernel) for kernel in missing}
