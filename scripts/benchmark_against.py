@@ -82,7 +82,7 @@ def main() -> None:
     envs = {"here": environment(HERE)}
     envs |= {each.partition("=")[2]: environment(HERE) | dict([each.split("=", 1)]) for each in options.also}
     envs["other"] = environment(options.checkout)
-    compare("whole command", {name: partial(whole_command, model, env) for name, env in envs.items()}, 5, 1)
+    compare("whole command", {name: partial(whole_command, model, env) for name, env in envs.items()}, 9, 1)
     here = {"first": partial(first_command, model, envs["here"]), "later": partial(whole_command, model, envs["here"])}
     compare("empty cache", here, 3, 0)
     with ExitStack() as stack:

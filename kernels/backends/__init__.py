@@ -7,6 +7,7 @@ import torch
 
 from iris_cli.errors import IrisError, first_line
 from iris_cli.kernels.backends.cpu.backend import CpuOps
+from iris_cli.kernels.backends.cuda import routes
 from iris_cli.kernels.backends.cuda.backend import CudaOps
 from iris_cli.kernels.backends.hip.backend import HipOps, lacks_bf16
 from iris_cli.kernels.backends.metal.backend import MetalOps, MpsOps
@@ -115,7 +116,7 @@ def best_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cpu":
         features = torch.cpu.get_capabilities()
         return torch.bfloat16 if any(features.get(name) for name in ("avx512_bf16", "amx_bf16")) else torch.float32
-    if device.type == "cuda" and torch.version.cuda and torch.cuda.get_device_capability(device) < (8, 0):
+    if device.type == "cuda" and torch.version.cuda and routes.architecture(device) < 80:
         return torch.float16
     if device.type == "cuda" and torch.version.hip and lacks_bf16(device):
         return torch.float16
