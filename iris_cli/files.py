@@ -39,7 +39,8 @@ def check_name(path: Path) -> None:
 @contextmanager
 def _staged(path: Path, data: bytes, *, like: Path | None = None, durable: bool = True) -> Iterator[Path]:
     """A file beside the path that holds the data, with the owner and permissions of `like`."""
-    temporary = path.with_name(f".iris-{secrets.token_hex(6)}.part")
+    # No shorter than the name itself, since Windows tells of a path that is too long only when the file is made.
+    temporary = path.with_name(f".iris-{secrets.token_hex(6)}".ljust(len(path.name) - 5, "0") + ".part")
     try:
         with temporary.open("xb") as file:
             # Before the data, so that it is never open to more people than the old file was.
@@ -63,7 +64,7 @@ def _staged(path: Path, data: bytes, *, like: Path | None = None, durable: bool 
 
 def check_writable(path: Path) -> None:
     with _staged(path, b"", durable=False), suppress(FileNotFoundError):
-        path.lstat()  # fails for a name that is too long
+        path.lstat()  # fails for a name of too many bytes
 
 
 def write_over(path: Path, data: bytes, *, durable: bool = True) -> None:
