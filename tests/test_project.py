@@ -6,10 +6,10 @@ import sys
 import zipfile
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, needs_symlinks
 
 
-@pytest.mark.parametrize("symlinks", [True, False])
+@pytest.mark.parametrize("symlinks", [pytest.param(True, marks=needs_symlinks), False])
 def test_the_wheel_holds_every_file_under_one_name(tmp_path, symlinks):
     source, ignore = tmp_path / "source", shutil.ignore_patterns("__pycache__")
     for folder in ("iris_cli", "kernels", "models"):
@@ -18,7 +18,7 @@ def test_the_wheel_holds_every_file_under_one_name(tmp_path, symlinks):
         shutil.copy(ROOT / name, source)
     links = [source / "iris_cli" / name for name in ("kernels", "models")]
     paths = [path for top in ("iris_cli", "kernels", "models") for path in (source / top).glob("**/*")]
-    names = {path.relative_to(source).as_posix() for path in paths if path.is_file()}
+    names = {path.relative_to(source).as_posix() for path in paths if path.is_file() and path not in links}
     if not symlinks:  # as git checks them out on Windows
         for link in links:
             link.unlink()

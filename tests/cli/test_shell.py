@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import IRIS, environment, needs_pty, photo, pixels
+from helpers import IRIS, environment, needs_pty, not_on_windows, photo, pixels
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -35,7 +35,11 @@ from iris_cli.images.formats import read_record
         ("! SEED  -1", Command("seed", Default)),
         ("!power 1.5", Command("power", 1.5)),
         ("!load 'my cat.png'", Command("load", "my cat.png")),
-        (r"!load my\ cat\ \(2\).png", Command("load", "my cat (2).png")),
+        pytest.param(
+            r"!load my\ cat\ \(2\).png",
+            Command("load", "my cat (2).png"),
+            marks=not_on_windows("its backslashes part folders"),
+        ),
         ("!save out/", Command("save", ("out/", False))),
         ("!save --overwrite my cat.png", Command("save", ("my cat.png", True))),
         ("!sampler DPM++ 2M", Command("sampler", "dpmpp-2m")),
@@ -146,7 +150,7 @@ def test_save_destroys_nothing_and_load_copies_nothing(shell):
     )
     assert re.findall(r"^iris: (\S+) is read.*--overwrite", done.err, re.MULTILINE) == ["photo.jpg", "x.png"]
     assert (Path("photo.jpg").read_bytes(), read_record(Path("x.png"))["settings"]["prompt"]) == (before, "b")
-    assert sorted(map(str, Path("out").iterdir())) == done.out.split()
+    assert sorted(map(Path.as_posix, Path("out").iterdir())) == done.out.split()
     assert shell("!steps 1", "!metadata none", "a", "!save --overwrite photo.jpg").status == 0
     assert Path("photo.jpg").read_bytes() != before
 

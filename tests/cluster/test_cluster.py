@@ -81,7 +81,7 @@ def test_what_is_refused_before_ray_starts(iris, monkeypatch):
         monkeypatch.setattr(psutil, "process_iter", lambda _: [])
         iris("-p", "a cat", "--ray", address).refused(1, "ray start --address")
     monkeypatch.setattr(extras, "find_spec", lambda name: None)
-    iris("-p", "a cat", "--device", "cpu,cpu").refused(1, "pip install '.[ray]'")
+    iris("-p", "a cat", "--device", "cpu,cpu").refused(1, "pip install", ".[ray]")
 
 
 @given(st.text() | st.lists(st.sampled_from(["head", "::1", *"[]:/@#?1 \n", "6379", "99999"]), max_size=5).map("".join))

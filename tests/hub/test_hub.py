@@ -59,6 +59,7 @@ def hub(small, exact, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.broken = [], None
         env = {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        env["HF_HUB_ETAG_TIMEOUT"] = "60"  # the machine's own may be more than a Windows socket takes
         env["HF_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
         server.iris = lambda *arguments, **changes: spawn(*arguments, **env | changes)
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()

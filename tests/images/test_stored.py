@@ -43,7 +43,7 @@ def test_a_folder_resumes(iris, folder):
     assert iris(*BATCH)[:2] == (0, "")
     gone = Path("out/00004-red-brick-wall.png")
     before = pixels(gone.rename("before.png"))
-    assert iris(*BATCH, "--dtype", "f32")[:2] == (0, f"{gone}\n")
+    assert iris(*BATCH, "--dtype", "f32")[:2] == (0, f"{gone.as_posix()}\n")
     assert psnr(pixels(gone), before) >= 60
     Path("rows.csv").write_text(Path("rows.csv").read_text().replace("a cat,,,\n", ""))
     assert iris(*BATCH)[:2] == (0, "")

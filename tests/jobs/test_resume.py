@@ -72,10 +72,10 @@ def test_a_truncated_file_is_not_finished(batch, name, kept):
     whole = path.read_bytes()
     path.write_bytes(whole[: int(kept * len(whole))])
     batch(rows, "-S", 1, "--resume").refused(2, name, "damaged", "--overwrite")
-    assert batch(rows, "-S", 1, "--resume", "--overwrite").out == f"{path}\n"
+    assert batch(rows, "-S", 1, "--resume", "--overwrite").out == f"out/{name}\n"
     assert path.read_bytes() == whole
     path.write_bytes(b"")
-    assert batch(rows, "-S", 1, "--resume").out == f"{path}\n"
+    assert batch(rows, "-S", 1, "--resume").out == f"out/{name}\n"
 
 
 @pytest.mark.parametrize(("output", "flags"), [("x.ppm", []), ("out", ["--metadata", "none"])])

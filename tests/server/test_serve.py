@@ -348,7 +348,8 @@ def test_a_server_with_a_lora(iris, small):
     with closing(Served(ModelSettings(lora=("style.safetensors:0.5",)), "")) as styled:
         assert iris(*flags, "./style.safetensors:0.5", "--server", styled.url, "-o", "there.png").status == 0
         iris(*flags, "style.safetensors:2", "--server", styled.url).refused(2, "--lora", ":0.5, not")
-        Path("style.safetensors").rename("elsewhere")
+        if sys.platform != "win32":  # it lets nobody move a mapped file
+            Path("style.safetensors").rename("elsewhere")
         assert iris("--from", "here.png", "--server", styled.url, "-o", "again.png").status == 0
     assert len({Path(f"{name}.png").read_bytes() for name in ("here", "there", "again")}) == 1
 

@@ -89,7 +89,9 @@ def test_a_folder_with_a_known_name_replays_from_that_folder(iris, small):
     assert "-d ./klein-4b" in iris("info", "a.png").out
 
 
-@pytest.mark.parametrize("keep_time", [False, True])
+@pytest.mark.parametrize(
+    "keep_time", [False, pytest.param(True, marks=not_on_windows("its ctime is the time of creation"))]
+)
 def test_weights_that_are_written_over_are_noticed(spare, keep_time):
     pipeline, path, request = Pipeline(spare), spare / TRANSFORMER, Request("a cat", steps=1, seed=1)
     want, stat = pipeline.generate(request).image, path.stat()

@@ -1,7 +1,9 @@
 """One LoRA, in every trainer's naming, gives the image of the weights with its change merged in."""
 
+import gc
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import foreign
@@ -112,10 +114,11 @@ def test_several_with_scales(made, family):
     original = foreign.read(folder, "transformer")
     first, second = factors(original, 1), factors(original, 2)
     changes = {name: 0.5 * torch.mm(*first[name]) - 1.25 * torch.mm(*second[name]) for name in first}
-    foreign.write(kohya_names(first), "a:b")
+    with_colon = Path("a").absolute() if sys.platform == "win32" else "a:b"
+    foreign.write(kohya_names(first), with_colon)
     foreign.write(peft_names(second, "transformer."), "c")
     want = draw(equivalent(folder, "transformer", merged(original, changes)))
-    assert psnr(draw(folder, lora=["a:b:0.5", "c:-1.25"]), want) >= 60
+    assert psnr(draw(folder, lora=[f"{with_colon}:0.5", "c:-1.25"]), want) >= 60
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
@@ -166,6 +169,7 @@ def test_refusals(iris, small, made):
         (kohya_names(factors(foreign.read(made("zimage")[0], "transformer"))), ["made for this model"]),
     ):
         iris("--lora", foreign.write(tensors, "bad.sft"), "-p", "a cat").refused(1, "bad.sft", *words)
+        gc.collect()  # Windows replaces no file that is still mapped
     iris("-d", "bad.sft", "-p", "a cat").refused(1, "--lora")
     iris("--lora", "absent:1", "-p", "a cat").refused(1, "absent:1")
     for scale in ("0,8", "nan", "", "1e9"):
@@ -174,7 +178,8 @@ def test_refusals(iris, small, made):
 
 @pytest.fixture(scope="module")
 def named(small, tmp_path_factory):
-    return shutil.copy(small / "vae/diffusion_pytorch_model.safetensors", tmp_path_factory.mktemp("lora") / "a:1")
+    name = "a" if sys.platform == "win32" else "a:1"  # there the drive brings the colon
+    return shutil.copy(small / "vae/diffusion_pytorch_model.safetensors", tmp_path_factory.mktemp("lora") / name)
 
 
 @given(st.floats(-100, 100), st.text(max_size=6))
