@@ -15,12 +15,14 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import IRIS, JSON, environment, only_windows
+from huggingface_hub.file_download import are_symlinks_supported
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
 from iris_cli import IrisError, Pipeline, Request, files, text
+from iris_cli.hub import repos
 from iris_cli.model_settings import ModelSettings
 from iris_cli.models.loading import storage
 from iris_cli.models.loading.mapped_file import MappedFile
@@ -117,6 +119,15 @@ def test_a_read_only_file_can_be_overwritten(iris):
 def test_a_drive_that_numbers_no_files(monkeypatch):
     monkeypatch.setattr(Path, "stat", lambda *_, **__: os.stat_result([0] * 10))
     assert files.identity("a.png") == files.identity("./a.png") != files.identity("b.png")
+
+
+def test_a_download_without_symlinks_warns_of_nothing(monkeypatch, recwarn, tmp_path):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "symlink", refuse)
+    monkeypatch.setattr(repos, "_fetch", lambda *_: are_symlinks_supported(tmp_path))
+    assert (repos.download("some/model", print, ()), recwarn.list) == (False, [])
 
 
 def test_a_batch_resumes(iris):

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import warnings
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -71,7 +72,10 @@ def download(repo: str, on_event: Callback, parts: Collection[str]) -> Path:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
-        return _fetch(repo, on_event, parts)
+        with warnings.catch_warnings():
+            # Most Windows accounts can't make symlinks. That costs space only where two revisions share a file.
+            warnings.filterwarnings("ignore", ".*uses symlinks by default")
+            return _fetch(repo, on_event, parts)
     except _Cancelled as cancelled:
         raise cancelled.error from None
     except IrisError:

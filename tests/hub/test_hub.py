@@ -3,6 +3,7 @@
 import hashlib
 import json
 import socket
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -60,6 +61,8 @@ def hub(small, exact, tmp_path):
         server.requests, server.broken = [], None
         env = {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
         env["HF_HUB_ETAG_TIMEOUT"] = "60"  # the machine's own may be more than a Windows socket takes
+        if sys.platform == "win32":  # as for most accounts there; Wine would claim to have made the links
+            env["HF_HUB_DISABLE_SYMLINKS"] = "1"
         env["HF_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
         server.iris = lambda *arguments, **changes: spawn(*arguments, **env | changes)
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
