@@ -5,7 +5,7 @@ import sys
 import threading
 from contextlib import suppress
 from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -83,6 +83,7 @@ def resident_clusters(function: c_void_p, config: LaunchConfig) -> int:
     return count.value
 
 
+@lru_cache(maxsize=1024)
 def tile_map(data: int, rows: int, cols: int, stride: int, tile_rows: int, tile_cols: int) -> bytes:
     """A CUtensorMap of a bf16 matrix, whose tiles land swizzled in lines of 128 bytes."""
     bf16, not_interleaved, swizzle_128, promote_256, fill_zeros = 9, 0, 3, 3, 0

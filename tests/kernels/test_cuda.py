@@ -1,7 +1,9 @@
 """Both routes to the CUDA kernels, as far as they go without a GPU: compiling, caching and each card's limits."""
 
+import ctypes
 import re
 import shutil
+import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,6 +19,7 @@ from iris_cli.kernels.backends.cuda.library import GpuLibrary, all_kernels, usua
 from iris_cli.kernels.backends.native.check import BF16, FLOATS
 from iris_cli.kernels.contract import F32
 from iris_cli.kernels.quant.formats import FORMATS
+from iris_cli.kernels.runtime import cuda_driver
 
 GPU, SMALL = torch.device("cuda", 0), Kernel.of("elementwise", "swiglu", F32, 1)
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # for a block, by CUDA's programming guide
@@ -24,7 +27,7 @@ REGISTERS = 64 << 10  # for a block, on all of them
 
 
 class Recorder(GpuLibrary):
-    """It keeps the launches, and counts their starts."""
+    """It keeps the launches, and the first word of each argument at each start."""
 
     def __init__(self, device="meta"):
         super().__init__(None, torch.device(device))
@@ -33,9 +36,14 @@ class Recorder(GpuLibrary):
     def stream(self):
         return 0
 
-    def prepare(self, launch, stream):
+    def prepare(self, launch, packed):
         self.launches.append(launch)
-        return lambda: self.starts.append(launch)
+        return lambda: self.starts.append([ctypes.string_at(pointer, 8) for pointer in packed.pointers])
+
+
+@pytest.fixture(autouse=True)
+def no_driver(monkeypatch):
+    monkeypatch.setattr(cuda_driver, "tile_map", lambda *numbers: struct.pack("6Q80x", *numbers))
 
 
 def widest_launches(hopper):
@@ -173,13 +181,33 @@ def test_a_call_is_described_once_and_checked_again_when_anything_changes():
     for _ in range(3):
         library.combine(x, None, x, None, None, 1.0)
     assert (len(library.launches), len(library.starts)) == (1, 3)
-    for view, alpha in ((x, 2.0), (x[1:], 1.0), (x[:4], 1.0), (x[::2], 1.0), (x.view(BF16)[:, :16], 1.0)):
+    for view, alpha in (
+        (x, 2.0),
+        (x.flatten()[1:].as_strided((7, 16), (16, 1)), 1.0),
+        (x[:4], 1.0),
+        (x[::2], 1.0),
+        (x.view(BF16)[:, :16], 1.0),
+    ):
         library.combine(view, None, view, None, None, alpha)
-    assert len(set(library.launches)) == 6
+    assert len(library.launches) == 6
     with pytest.raises(RuntimeError, match="another shape"):
         library.combine(x, None, x[:4], None, None, 1.0)
     with pytest.raises(RuntimeError, match="the GPU's tensors"):
         Recorder().combine(x, None, x, None, None, 1.0)
+
+
+def test_a_later_call_brings_its_own_addresses():
+    def words(*addresses):
+        return [struct.pack("Q", each) for each in addresses]
+
+    library, (a, b, c, d) = Recorder("cpu"), torch.zeros(4, 512, 264, dtype=BF16)
+    library.swiglu(a, a, None)
+    library.swiglu(b, c, None)
+    assert library.starts[1] == words(b.data_ptr(), c.data_ptr(), 0)
+    library.hopper_gated_matmul(a, a[:, :8], a, a)
+    library.hopper_gated_matmul(d, c[:, :8], b, a)
+    assert library.starts[3][:4] == words(b.data_ptr(), a.data_ptr(), d[:, 8:].data_ptr(), c.data_ptr())
+    assert len(library.launches) == 2
 
 
 @pytest.mark.parametrize(("name", "value"), [("IRIS_CUDA_ARCH", "61"), ("IRIS_CUDA_ROUTE", "zig")])

@@ -71,7 +71,8 @@ def amd(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.version, "hip", "7.0.0")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
     monkeypatch.setattr(Launcher, "stream", lambda _: 0)
-    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setenv("MIOPEN_FIND_MODE", "")  # so that it is put back afterwards
+    monkeypatch.delenv("MIOPEN_FIND_MODE")
     monkeypatch.setattr(selftest, "cache_folder", lambda: tmp_path)
     return properties
 

@@ -5,6 +5,7 @@ import struct
 from collections.abc import Callable, Iterator
 from functools import wraps
 from itertools import accumulate
+from threading import get_ident
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import torch
@@ -14,7 +15,8 @@ from iris_cli.kernels.backends.native.library import View
 from iris_cli.kernels.contract import Tensor
 from iris_cli.kernels.runtime import cuda_driver
 
-CACHED = 8192  # calls. An image makes a few hundred different ones.
+ADDRESS, TILE_MAP = struct.Struct("Q"), struct.Struct("128s")
+CACHED = 4096  # layouts. An image has about a hundred.
 TYPE_NAMES = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Half"}
 Start = Callable[[], None]
 P = ParamSpec("P")
@@ -34,11 +36,19 @@ class Kernel(NamedTuple):
 class TileMap(NamedTuple):
     """A bf16 matrix for Hopper's copy engine, which cuts it into tiles of 64 columns and this many rows."""
 
-    matrix: View
+    matrix: Tensor
     rows: int
 
 
-Argument = View | TileMap | bool | int | float | bytes  # an int has 32 bits, and bytes are a struct
+class Rest(NamedTuple):
+    """A matrix without its first columns."""
+
+    matrix: Tensor
+    start: int
+
+
+# A tensor is one of the op's own arguments, and arrives as a View. An int has 32 bits, and bytes are a struct.
+Argument = Tensor | None | TileMap | Rest | bool | int | float | bytes
 Arguments = tuple[Argument, ...]
 
 
@@ -51,27 +61,49 @@ class Launch(NamedTuple):
     persistent: bool = False  # blocks work in pairs and share out the tasks, so only those that fit at once start
 
 
-def encode(argument: Argument) -> bytes:
+def _encode(argument: Argument) -> bytes:
+    """All but the addresses is final."""
     match argument:
-        case View():
-            return struct.pack("Qqqqi4x", *argument)
-        case TileMap(matrix=x):
-            return cuda_driver.tile_map(x.data, x.rows, x.cols, max(x.stride, x.cols), argument.rows, 64)
+        case Tensor() | None:
+            return struct.pack("Qqqqi4x", *View.of(argument))
+        case Rest():
+            return _encode(argument.matrix[:, argument.start :])
+        case TileMap():
+            return bytes(TILE_MAP.size)
         case bytes():
-            return argument
+            return argument + bytes(-len(argument) % 8)
         case _:
-            return struct.pack({bool: "?", int: "i", float: "f"}[type(argument)], argument)
+            return struct.pack({bool: "?7x", int: "i4x", float: "f4x"}[type(argument)], argument)
 
 
 class PackedLaunch:
-    """A launch as the driver and the extension take it. It owns the memory that `pointers` point into."""
+    """A launch as the driver and the extension take it. It serves every call that differs only in its addresses."""
 
-    def __init__(self, launch: Launch, stream: int) -> None:
+    def __init__(self, launch: Launch, tensors: list[Tensor], stream: int) -> None:
         self.config = cuda_driver.LaunchConfig((*launch.grid, 1), (*launch.block, 1), launch.shared, stream)
-        values = [value + bytes(-len(value) % 8) for value in map(encode, launch.arguments)]
-        self.values = ctypes.create_string_buffer(b"".join(values))
-        starts = accumulate(map(len, values[:-1]), initial=ctypes.addressof(self.values))
-        self.pointers = (ctypes.c_void_p * len(values))(*starts)
+        values = list(map(_encode, launch.arguments))
+        self.buffer = ctypes.create_string_buffer(b"".join(values))
+        offsets = list(accumulate(map(len, values[:-1]), initial=0))
+        self.pointers = (ctypes.c_void_p * len(values))(*(ctypes.addressof(self.buffer) + each for each in offsets))
+        # For each address in the buffer: where it goes, whose it is, and what else it takes to write it.
+        self.views: list[tuple[int, int, int]] = []
+        self.maps: list[tuple[int, int, tuple[int, ...]]] = []
+        numbers = {id(x): number for number, x in enumerate(tensors)}
+        for offset, argument in zip(offsets, launch.arguments, strict=True):
+            match argument:
+                case Tensor():
+                    self.views.append((offset, numbers[id(argument)], 0))
+                case Rest(matrix=x):
+                    self.views.append((offset, numbers[id(x)], argument.start * x.itemsize))
+                case TileMap(matrix=x):
+                    shape = (*x.shape, max(View.of(x).stride, x.shape[1]), argument.rows, 64)
+                    self.maps.append((offset, numbers[id(x)], shape))
+
+    def aim(self, addresses: list[int]) -> None:
+        for offset, number, skipped in self.views:
+            ADDRESS.pack_into(self.buffer, offset, addresses[number] + skipped)
+        for offset, number, shape in self.maps:
+            TILE_MAP.pack_into(self.buffer, offset, cuda_driver.tile_map(addresses[number], *shape))
 
 
 class Route(Protocol):
@@ -85,46 +117,60 @@ class Route(Protocol):
     def starter(self, kernel: Kernel, packed: PackedLaunch) -> Start: ...
 
 
+Ready = tuple[PackedLaunch, Start]
+
+
 class Launcher:
     def __init__(self, route: Route, device: torch.device) -> None:
         self.route, self.device = route, device
-        self.known: dict[tuple[Any, ...], list[Start]] = {}
+        self.known: dict[tuple[Any, ...], list[Ready]] = {}
 
     def stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self.device.index)  # the public call costs more than a launch
 
-    def prepare(self, launch: Launch, stream: int) -> Start:
-        if torch.version.hip:
-            return self.route.starter(launch.kernel, PackedLaunch(launch, stream))
-        cuda_driver.enter(self.device.index)
-        function, packed = self.route.function(launch.kernel), PackedLaunch(launch, stream)
-        if launch.shared:
-            cuda_driver.allow_shared(function, launch.shared)
-        if launch.persistent:
-            packed.config.grid[0] = min(launch.grid[0], 2 * cuda_driver.resident_clusters(function, packed.config))
+    def prepare(self, launch: Launch, packed: PackedLaunch) -> Start:
+        if not torch.version.hip:
+            cuda_driver.enter(self.device.index)
+            function = self.route.function(launch.kernel)
+            if launch.shared:
+                cuda_driver.allow_shared(function, launch.shared)
+            if launch.persistent:
+                packed.config.grid[0] = min(launch.grid[0], 2 * cuda_driver.resident_clusters(function, packed.config))
         return self.route.starter(launch.kernel, packed)
+
+    def pack(self, describe: Callable[..., Iterator[Launch]], arguments: tuple[Any, ...]) -> list[Ready]:
+        """Each tensor becomes an object of its own, since one that is passed twice now may be two next time."""
+        apart = [x.detach() if isinstance(x, Tensor) else x for x in arguments]
+        tensors = [x for x in apart if isinstance(x, Tensor)]
+        check.require(all(x.device == self.device for x in tensors), "the GPU's tensors")
+        launches = [(each, PackedLaunch(each, tensors, self.stream())) for each in describe(self, *apart)]
+        return [(packed, self.prepare(launch, packed)) for launch, packed in launches]
 
 
 def launches(describe: Callable[Concatenate[L, P], Iterator[Launch]]) -> Callable[Concatenate[L, P], None]:
     """Turn a method that checks its arguments and yields launches into one that starts them.
 
-    Describing costs more than a small kernel's own time. But torch's allocator hands out the same addresses at every
-    step, so nearly every call has been seen before.
+    Describing costs more than a small kernel's own time, so it is done once for each layout of the arguments, and a
+    later call only writes its addresses. Each thread has its own buffers for that.
     """
 
     @wraps(describe)
     def run(self: L, /, *arguments: P.args, **named: P.kwargs) -> None:
         assert not named
-        stream = self.stream()
-        values = [(x.data_ptr(), x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x for x in arguments]
-        key = (describe, stream, *values)
-        if (starts := self.known.get(key)) is None:
-            check.require(all(x.device == self.device for x in arguments if isinstance(x, Tensor)), "the GPU's tensors")
-            starts = [self.prepare(launch, stream) for launch in describe(self, *arguments, **named)]
+        layout: list[Any] = [describe, get_ident(), self.stream()]
+        addresses = []
+        for x in arguments:
+            if isinstance(x, Tensor):
+                addresses.append(address := x.data_ptr())
+                layout.append((x.shape, x.stride(), x.dtype, x.device, address % 16))
+            else:
+                layout.append(x)
+        if (known := self.known.get(key := tuple(layout))) is None:
             if len(self.known) >= CACHED:
                 self.known.clear()
-            self.known[key] = starts
-        for start in starts:
+            self.known[key] = known = self.pack(describe, arguments)
+        for packed, start in known:
+            packed.aim(addresses)
             start()
 
     return run

@@ -6,7 +6,7 @@ from itertools import product
 
 import torch
 
-from iris_cli.kernels.backends.cuda.launch import Arguments, Kernel, Launch, Launcher, TileMap, encode, launches
+from iris_cli.kernels.backends.cuda.launch import Arguments, Kernel, Launch, Launcher, Rest, TileMap, launches
 from iris_cli.kernels.backends.native import check
 from iris_cli.kernels.backends.native.check import BF16, FLOATS
 from iris_cli.kernels.backends.native.library import FORMAT_NUMBERS, Optional, View
@@ -62,21 +62,21 @@ class GpuLibrary(Launcher):
         self, out: Tensor, base: Optional, value: Tensor, gate: Optional, bias: Optional, alpha: float
     ) -> Iterator[Launch]:
         check.combine(out, base, value, gate, bias)
-        views = _views(out, base, value, gate, bias)
-        kernel = Kernel.of("elementwise", "combine", out.dtype, value.dtype, pack := _pack(*views))
-        yield Launch(kernel, *_tiles(out, pack), (*views, float(alpha)))
+        matrices = (out, base, value, gate, bias)
+        kernel = Kernel.of("elementwise", "combine", out.dtype, value.dtype, pack := _pack(*matrices))
+        yield Launch(kernel, *_tiles(out, pack), (*matrices, float(alpha)))
 
     @launches
     def swiglu(self, out: Tensor, gate: Tensor, up: Optional) -> Iterator[Launch]:
         check.swiglu(out, gate, up)
-        pack = _pack(*(views := _views(out, gate, up)))
-        yield Launch(Kernel.of("elementwise", "swiglu", out.dtype, pack), *_tiles(out, pack), views)
+        pack = _pack(*(matrices := (out, gate, up)))
+        yield Launch(Kernel.of("elementwise", "swiglu", out.dtype, pack), *_tiles(out, pack), matrices)
 
     @launches
     def upsample(self, out: Tensor, phases: Tensor, bias: Optional, width: int) -> Iterator[Launch]:
         check.upsample(out, phases, bias, width)
-        pack = _pack(*(views := _views(out, phases, bias)))
-        yield Launch(Kernel.of("elementwise", "upsample", out.dtype, pack), *_tiles(out, pack), (*views, width))
+        pack = _pack(*(matrices := (out, phases, bias)))
+        yield Launch(Kernel.of("elementwise", "upsample", out.dtype, pack), *_tiles(out, pack), (*matrices, width))
 
     @launches
     def rescale(self, out: Tensor, x: Tensor, row_scales: Tensor, col_scales: Tensor) -> Iterator[Launch]:
@@ -85,17 +85,17 @@ class GpuLibrary(Launcher):
         check.shaped(rows, cols, BF16, x)
         check.shaped(rows, 1, F32, row_scales)
         check.shaped(1, cols, F32, col_scales)
-        views, pack = _views(out, x, row_scales, col_scales), _pack(*_views(out, x, col_scales))
-        yield Launch(Kernel.of("elementwise", "rescale", out.dtype, pack), *_tiles(out, pack), views)
+        matrices, pack = (out, x, row_scales, col_scales), _pack(out, x, col_scales)
+        yield Launch(Kernel.of("elementwise", "rescale", out.dtype, pack), *_tiles(out, pack), matrices)
 
     @launches
     def dequantize(
         self, out: Tensor, data: Tensor, scales: Optional, run_scales: Optional, form: str
     ) -> Iterator[Launch]:
         check.dequantize(out, data, scales, run_scales, form)
-        views = _views(out, data, scales, run_scales)
-        check.require(_pack(views[0]) == 8, "aligned rows to dequantise into")
-        yield Launch(Kernel.of("dequantize", "dequantize", out.dtype, FORMAT_NUMBERS[form]), *_tiles(out, 8), views)
+        matrices = (out, data, scales, run_scales)
+        check.require(_pack(out) == 8, "aligned rows to dequantise into")
+        yield Launch(Kernel.of("dequantize", "dequantize", out.dtype, FORMAT_NUMBERS[form]), *_tiles(out, 8), matrices)
 
     @launches
     def norm(
@@ -114,55 +114,54 @@ class GpuLibrary(Launcher):
         center: bool,
     ) -> Iterator[Launch]:
         check.norm(out, scales, x, value, gate, value_weight, weight, scale, shift)
-        update, affine = _views(value, gate, value_weight), _views(weight, scale, shift)
-        pack = _pack(*_views(out, x), *update, *affine)
+        update, affine = (value, gate, value_weight), (weight, scale, shift)
+        pack = _pack(out, x, *update, *affine)
         kernel = Kernel.of("rows", "norm", out.dtype if scales is None else BF16, pack)
-        update_struct = b"".join(map(encode, update)) + struct.pack("f4x", value_eps)
-        arguments: Arguments = (*_views(out, scales, x), update_struct, *affine, float(eps), bool(center))
+        arguments: Arguments = (out, scales, x, *update, float(value_eps), *affine, float(eps), bool(center))
         yield Launch(kernel, *_rows(out, pack, 128), arguments, 4 * out.shape[1])
 
     @launches
     def quantize(self, out: Tensor, scales: Tensor, lead: Optional, gate: Optional, up: Optional) -> Iterator[Launch]:
         """FP8 bytes of `lead` and then of `silu(gate) * up`, with a scale for each row. Either may be absent."""
         check.quantize(out, scales, lead, gate, up, BF16)
-        views, pack = _views(out, scales, lead, gate, up), _pack(*_views(out, lead, gate, up))
-        yield Launch(Kernel.of("rows", "quantize", pack), *_rows(out, pack, 256), views, 2 * out.shape[1])
+        matrices, pack = (out, scales, lead, gate, up), _pack(out, lead, gate, up)
+        yield Launch(Kernel.of("rows", "quantize", pack), *_rows(out, pack, 256), matrices, 2 * out.shape[1])
 
     @launches
     def head_norm_rope(
         self, qk: Tensor, q_weight: Tensor, k_weight: Tensor, rope: Tensor, q_heads: int, eps: float, halves: bool
     ) -> Iterator[Launch]:
         check.head_norm_rope(qk, q_weight, k_weight, rope)
-        views, size = _views(qk, q_weight, k_weight, rope), rope.shape[1]
-        pairs = 4 if _pack(*views) == 8 else 1
+        matrices, size = (qk, q_weight, k_weight, rope), rope.shape[1]
+        pairs = 4 if _pack(*matrices) == 8 else 1
         lanes = _power_of_two(size // (2 * pairs), LANES)
         grid, block = (len(qk), _ceil(qk.shape[1] // size, THREADS // lanes)), (lanes, THREADS // lanes)
-        yield Launch(Kernel.of("rows", "rope", qk.dtype, pairs, halves), grid, block, (*views, q_heads, float(eps)))
+        yield Launch(Kernel.of("rows", "rope", qk.dtype, pairs, halves), grid, block, (*matrices, q_heads, float(eps)))
 
     @launches
     def softmax(self, out: Tensor, x: Tensor, scale: float) -> Iterator[Launch]:
         """`out = softmax(scale * x)` along each row."""
         check.shaped(*check.matrix(out), F32, x)
-        pack = _pack(*(views := _views(out, x)))
-        yield Launch(Kernel.of("rows", "softmax", out.dtype, pack), *_rows(out, pack, 512), (*views, float(scale)))
+        pack = _pack(*(matrices := (out, x)))
+        yield Launch(Kernel.of("rows", "softmax", out.dtype, pack), *_rows(out, pack, 512), (*matrices, float(scale)))
 
     @launches
     def group_stats(self, stats: Tensor, x: Tensor, prior: Optional, scratch: Tensor) -> Iterator[Launch]:
         check.group_stats(stats, x, prior, scratch)
-        pack, size = _pack(View.of(x)), x.shape[1] // len(stats)
+        pack, size = _pack(x), x.shape[1] // len(stats)
         (_, across), block = _tiles(x, pack)
         sums = Kernel.of("group_norm", "channel_sums", x.dtype, pack)
-        yield Launch(sums, (len(scratch), across), block, (*_views(scratch, x), size))
+        yield Launch(sums, (len(scratch), across), block, (scratch, x, size))
         totals = Kernel.of("group_norm", "group_totals", x.dtype)
-        yield Launch(totals, (len(stats), 1), (1024, 1), (*_views(stats, x, prior, scratch), size))
+        yield Launch(totals, (len(stats), 1), (1024, 1), (stats, x, prior, scratch, size))
 
     @launches
     def group_norm(
         self, out: Tensor, x: Tensor, stats: Tensor, weight: Tensor, bias: Optional, eps: float, silu: bool
     ) -> Iterator[Launch]:
         check.group_norm(out, x, stats, weight, bias)
-        pack = _pack(*_views(out, x, weight, bias))
-        arguments: Arguments = (*_views(out, x, stats, weight, bias), x.shape[1] // len(stats), float(eps), bool(silu))
+        pack = _pack(out, x, weight, bias)
+        arguments: Arguments = (out, x, stats, weight, bias, x.shape[1] // len(stats), float(eps), bool(silu))
         yield Launch(Kernel.of("group_norm", "group_norm", out.dtype, pack), *_tiles(out, pack, 4), arguments)
 
     @launches
@@ -172,21 +171,21 @@ class GpuLibrary(Launcher):
         check.require(
             0 < width <= cols and pixels % width == 0 and pixels // width <= rows, "a picture within the draw"
         )
-        arguments: Arguments = View.of(out), struct.pack("4Q", *xoshiro.first_state(seed)), rows, cols, width
+        arguments: Arguments = out, struct.pack("4Q", *xoshiro.first_state(seed)), rows, cols, width
         yield Launch(Kernel.of("xoshiro", "normals"), (_ceil(pixels // width * channels, 64), 1), (64, 1), arguments)
 
     @launches
     def hopper_gated_matmul(self, out: Tensor, lead: Optional, x: Tensor, weight: Tensor) -> Iterator[Launch]:
         """`lead`, if any, and then `silu(gate) * up`: the halves of `x @ weight.T`, each a multiple of 256 wide."""
-        (rows, inner), first, cols = check.matrix(x), View.of(lead), len(weight) // 2
+        (rows, inner), first, cols = check.matrix(x), View.of(lead).cols, len(weight) // 2
         check.require(len(weight) % 512 == 0, "whole tiles")
-        for matrix, shape in ((x, x.shape), (weight, (2 * cols, inner)), (out, (rows, first.cols + cols))):
+        for matrix, shape in ((x, x.shape), (weight, (2 * cols, inner)), (out, (rows, first + cols))):
             _check_aligned(matrix, *shape)
         if lead is not None:
-            _check_aligned(lead, rows, first.cols)
+            _check_aligned(lead, rows, first)
         tasks, steps = (_ceil(rows, 128), cols // 128), max(16, _ceil(inner, 64))  # the epilogue takes 16
-        maps = TileMap(View.of(x), 128), TileMap(View.of(weight), 128)
-        arguments: Arguments = (*maps, View.of(out[:, first.cols :]), first, struct.pack("2i", *tasks), steps)
+        maps = TileMap(x, 128), TileMap(weight, 128)
+        arguments: Arguments = (*maps, Rest(out, first), lead, struct.pack("2i", *tasks), steps)
         yield _on_hopper(Kernel.of("gated", "hopper::gated"), tasks[0] * tasks[1] // 2, arguments, 4 * 3 * 128)
 
     @launches
@@ -197,17 +196,13 @@ class GpuLibrary(Launcher):
         for matrix, like in ((out, q), (q, q), (k, k), (v, k)):
             _check_aligned(matrix, *like.shape)
         tasks = struct.pack("3i", rows, cols // 128, cols // key_cols)
-        arguments: Arguments = (TileMap(View.of(k), 144), TileMap(View.of(v), 144), *_views(out, q), keys, tasks)
+        arguments: Arguments = (TileMap(k, 144), TileMap(v, 144), out, q, keys, tasks)
         halves = 2 * _ceil(cols // 128 * _ceil(rows, 128), 2)  # a task may be given out twice
         yield _on_hopper(Kernel.of("attention", "hopper::attention", causal), halves, arguments, 6 * 2 * 144)
 
 
-def _views(*matrices: Optional) -> tuple[View, ...]:
-    return tuple(map(View.of, matrices))
-
-
-def _pack(*views: View) -> int:
-    return 8 if all(x.data % 16 == x.cols % 8 == x.stride % 8 == 0 for x in views) else 1
+def _pack(*matrices: Optional) -> int:
+    return 8 if all(x.data % 16 == x.cols % 8 == x.stride % 8 == 0 for x in map(View.of, matrices)) else 1
 
 
 def _ceil(a: int, b: int) -> int:
@@ -233,7 +228,7 @@ def _rows(x: Tensor, pack: int, threads: int) -> tuple[tuple[int, int], tuple[in
 
 def _check_aligned(x: Tensor, rows: int, cols: int) -> None:
     check.shaped(rows, cols, BF16, x, broadcast=False)
-    check.require(_pack(View.of(x)) == 8, "rows on 16-byte boundaries")
+    check.require(_pack(x) == 8, "rows on 16-byte boundaries")
 
 
 def _on_hopper(kernel: Kernel, tasks: int, arguments: Arguments, ring_lines: int) -> Launch:

@@ -44,42 +44,37 @@ __global__ void quantize_kernel(View out, View scales, View lead, View gate, Vie
   store_fp8<N>(out, scales, peak, partial, [&](int p) { return parked[p]; });
 }
 
-struct Update {
-  View value, gate, weight;
-  float eps;
-};
-
 // A block takes one row. Each thread parks its own elements in shared memory, so x is read once.
 template <class T, int N>
-__global__ void norm_kernel(View out, View scales, View x, Update update, View weight, View scale, View shift,
-                            float eps, bool center) {
+__global__ void norm_kernel(View out, View scales, View x, View value, View gate, View value_weight, float value_eps,
+                            View weight, View scale, View shift, float eps, bool center) {
   extern __shared__ float parked[];
   __shared__ float partial[4][kLanes];
   const int64_t row = blockIdx.x;
   const int cols = out.cols, packs = cols / N;
 
   float value_factor = 0;
-  if (update.weight.data) {
+  if (value_weight.data) {
 #pragma unroll 4
     for (int p = threadIdx.x; p < packs; p += blockDim.x) {
-      const auto a = load<T, N>(update.value, row, p * N);
+      const auto a = load<T, N>(value, row, p * N);
 #pragma unroll
       for (int i = 0; i < N; ++i) value_factor += a[i] * a[i];
     }
-    value_factor = rsqrtf(reduce_block(value_factor, partial[3], Sum{}) / cols + update.eps);
+    value_factor = rsqrtf(reduce_block(value_factor, partial[3], Sum{}) / cols + value_eps);
   }
 
   float sum = 0;
   for (int p = threadIdx.x; p < packs; p += blockDim.x) {
     auto v = load<float, N>(x, row, p * N);
-    if (update.value.data) {
-      const auto a = load<T, N>(update.value, row, p * N);
-      auto g = load_or<float, N>(update.gate, row, p * N, 1);
-      if (update.weight.data) {
-        const auto w = load<float, N>(update.weight, row, p * N);
+    if (value.data) {
+      const auto a = load<T, N>(value, row, p * N);
+      auto g = load_or<float, N>(gate, row, p * N, 1);
+      if (value_weight.data) {
+        const auto w = load<float, N>(value_weight, row, p * N);
 #pragma unroll
         for (int i = 0; i < N; ++i) {
-          const float bounded = update.gate.data ? 1 - __fdividef(2, __expf(2 * g[i]) + 1) : 1;  // tanh
+          const float bounded = gate.data ? 1 - __fdividef(2, __expf(2 * g[i]) + 1) : 1;  // tanh
           g.item[i] = bounded * w[i] * value_factor;
         }
       }
