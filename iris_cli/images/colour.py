@@ -41,6 +41,10 @@ CURVES: dict[int, Curve] = {2: _srgb, 4: _power(2.2), 5: _power(2.8), 8: _power(
 CURVES |= dict.fromkeys((1, 6, 14, 15), _bt709)
 
 
+class HdrError(ValueError):
+    """Its metadata is sound, but no sRGB picture shows what it shows."""
+
+
 def profile_of(image: Image.Image, mode: str, chunks: Mapping[bytes, bytes], head: bytes) -> bytes | None:
     """The profile for its pixels in that mode, or None for sRGB. `chunks` are a PNG's, and `head` starts the file."""
     embedded, grey = image.info.get("icc_profile"), mode == "L"
@@ -51,7 +55,7 @@ def profile_of(image: Image.Image, mode: str, chunks: Mapping[bytes, bytes], hea
         space = ImageCms.ImageCmsProfile(io.BytesIO(embedded)).profile.xcolor_space.strip()
         # Editors leave a profile in place when they change the mode, and then it no longer describes the pixels.
         return embedded if {"CMYK": "CMYK", "GRAY": "L", "RGB": "RGB"}.get(space) == mode else None
-    if image.format == "AVIF" and (box := re.search(b"colrnclx(....)", head, re.DOTALL)):
+    if image.format in ("AVIF", "HEIF") and (box := re.search(b"colrnclx(....)", head, re.DOTALL)):
         primaries, curve = struct.unpack(">HH", box[1])
         return _coded(primaries, curve, grey)
     if chunks.keys() & {b"gAMA", b"cHRM"} and b"sRGB" not in chunks:
@@ -70,7 +74,7 @@ def profile_of(image: Image.Image, mode: str, chunks: Mapping[bytes, bytes], hea
 
 def _coded(primaries: int, curve: int, grey: bool, *, full_range: bool = True) -> bytes | None:
     if primaries not in PRIMARIES or curve not in CURVES:
-        raise ValueError("it is HDR" if curve in (16, 18) else "its colour space is an unusual one")
+        raise HdrError("it is HDR") if curve in (16, 18) else ValueError("its colour space is an unusual one")
     if not full_range:
         return _profile(PRIMARIES[primaries], lambda x: CURVES[curve](((255 * x - 16) / 219).clip(0, 1)), grey)
     return (
