@@ -21,42 +21,55 @@ if TYPE_CHECKING:
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".ppm": "PPM"}
 LARGEST_SIDES = {"JPEG": 65500, "WEBP": 16383}
 JPEG_PROMPT_BYTES = 50_000  # of the 64 KiB that a JPEG's EXIF block holds, leaving room for the other settings
+Target = Path | str  # a file's path, whose suffix names the format, or the name of a format, such as "jpeg"
 
 
-def format_of(path: Path) -> str:
-    if path.suffix.lower() not in FORMATS:
-        raise UsageError(f"Iris can't write {path.name}; end the name in .png, .jpg, .webp or .ppm, or a folder's in /")
-    return FORMATS[path.suffix.lower()]
+def format_of(target: Target) -> str:
+    """Pillow's name for the format."""
+    if isinstance(target, str):
+        if (suffix := "." + target.lower().removeprefix(".")) not in FORMATS:
+            raise UsageError(f"the format must be png, jpeg, webp or ppm, not {target[:40]!r}")
+    elif (suffix := target.suffix.lower()) not in FORMATS:
+        raise UsageError(
+            f"Iris can't write {target.name}; end the name in .png, .jpg, .webp or .ppm, or a folder's in /"
+        )
+    return FORMATS[suffix]
 
 
-def has_record(path: Path, level: str | None) -> bool:
-    """Whether a file of that name, written at that level of `--metadata`, carries its settings."""
-    return level in (None, "all") and format_of(path) != "PPM"
+def has_record(target: Target, level: str | None) -> bool:
+    """Whether such a file, written at that level of `--metadata`, carries its settings."""
+    return level in (None, "all") and format_of(target) != "PPM"
 
 
-def check_fits(request: Request, path: Path, size: tuple[int, int] = (0, 0)) -> None:
-    if max(size) > LARGEST_SIDES.get(format_of(path), max(size)):
-        raise UsageError(f"the picture is too large for {format_of(path)}; write a .png")
-    if format_of(path) == "JPEG" and has_record(path, request.metadata):
+def check_fits(request: Request, target: Target, size: tuple[int, int] = (0, 0)) -> None:
+    if max(size) > LARGEST_SIDES.get(format_of(target), max(size)):
+        raise UsageError(f"the picture is too large for {format_of(target)}; write a .png")
+    if format_of(target) == "JPEG" and has_record(target, request.metadata):
         text = request.prompt + request.negative_prompt
         if len(json.dumps(text)) + len(text.encode("utf-16")) > JPEG_PROMPT_BYTES:
             raise UsageError("the prompt is too long for a JPEG's metadata; shorten it, or write a .png or .webp")
 
 
-def loss(record: metadata.Record, path: Path) -> str | None:
+def loss(record: metadata.Record, target: Target, quality: int | None = None) -> str | None:
     """What the format can't keep of a picture whose pixels were to stay."""
     lacks = {"JPEG": "is lossy and has no transparency", "PPM": "has no transparency and no colour profile"}
-    if metadata.is_composite(record) and (kind := format_of(path)) in lacks:
+    lacks |= {} if quality is None else {"WEBP": "is lossy when it is given a quality"}
+    if metadata.is_composite(record) and (kind := format_of(target)) in lacks:
         return f"{kind} {lacks[kind]}, so the kept pixels may change; a .png keeps them exactly"
     return None
 
 
-def encode(image: "Image.Image", record: metadata.Record, path: Path, level: str | None = None) -> bytes:
-    """`level` is that of `--metadata`. None of an input picture's own EXIF or text is ever written."""
+def encode(
+    image: "Image.Image", record: metadata.Record, target: Target, level: str | None = None, quality: int | None = None
+) -> bytes:
+    """The file's bytes. None of an input picture's own EXIF or text is ever written.
+
+    `level` is that of `--metadata`. `quality`, from 0 to 100, is for JPEG and WebP; the other formats lose nothing.
+    """
     from iris_cli.images import png
     from iris_cli.images.pictures import ORIGINAL
 
-    kind, buffer, options = format_of(path), io.BytesIO(), dict[str, Any]()
+    kind, buffer, options = format_of(target), io.BytesIO(), dict[str, Any]()
     original: Original | None = image.info.get(ORIGINAL)
     if original:
         image, options = _kept(original, kind)
@@ -67,14 +80,15 @@ def encode(image: "Image.Image", record: metadata.Record, path: Path, level: str
         }  # as small on photographs, in half the time
     elif kind != "PPM":
         options = {"quality": 95, "subsampling": 0} | options | _exif_and_xmp(record, level, options.get("dpi"))
+        options |= {} if quality is None else {"quality": quality, "lossless": False}
     try:
         image.save(buffer, kind, **options)
     except ValueError as error:
-        raise IrisError(f"{path.name} can't hold this image ({first_line(error)}); write a .png") from error
+        raise IrisError(f"{kind} can't hold this image ({first_line(error)}); write a .png") from error
     data = buffer.getvalue()
     if kind == "PNG" and original and (original.png_chunks or original.deep is not None):
         data = png.rewritten(data, original.png_chunks, original.deep)
-    return checksum.seal(data) if has_record(path, level) else data
+    return checksum.seal(data) if has_record(target, level) else data
 
 
 def _kept(original: "Original", kind: str) -> tuple["Image.Image", dict[str, Any]]:

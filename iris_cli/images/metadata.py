@@ -35,12 +35,12 @@ class Origin(NamedTuple):
     quantize: str | None
     files: Sequence[Record] = ()  # the replaced parts and the LoRAs
     format1: Record | None = None  # for migrating old records; no record holds it
+    revision: str | None = None  # the commit of a model on the hub
 
 
 def describe(request: Request, origin: Origin) -> Record:
-    made = {name: getattr(origin, name) for name in Origin._fields[:-2]} | (
-        {"files": list(origin.files)} if origin.files else {}
-    )
+    made = {name: value for name, value in origin._asdict().items() if name not in ("files", "format1")}
+    made |= {"files": list(origin.files)} if origin.files else {}
     settings = map_files(_recorded(request), lambda file, _: inputs.entry(file))
     return {"format": FORMAT, "iris": __version__, **made, "settings": settings}
 
@@ -81,6 +81,7 @@ def parse(text: str, image: Path) -> Record:
         map_files(record["settings"], lambda each, _: _check_all("[0-9a-f]{64}", each["sha256"]))
         _check_all("[0-9a-f]{16}", *record["parts"].values())
         _check_all("[a-z+]{0,20}", record.setdefault("route", None) or "")
+        _check_all("([0-9a-f]{40})?", record.setdefault("revision", None) or "")
         ModelSettings(backend=record["backend"] or "", dtype=record["dtype"] or "", quantize=record["quantize"])
         for each in files:
             if each["part"] not in PARTS and (each["part"] != "lora" or type(each["scale"]) not in (int, float)):

@@ -14,9 +14,13 @@ from iris_cli.cache import cache_folder
 from iris_cli.errors import IrisError
 from iris_cli.images import checksum, formats, metadata
 from iris_cli.images.inputs import MAX_BYTES
+from iris_cli.request import InputFile
+from iris_cli.settings import Setting, Whole
 
 if TYPE_CHECKING:
     from iris_cli.result import Result
+
+QUALITY = Setting(Whole(0, 100), None, "Of a JPEG or WebP.")
 
 
 def check_replaceable(path: Path, reads: Iterable[object], overwrite: bool, option: str = "--overwrite") -> None:
@@ -90,12 +94,27 @@ def _note(data: bytes) -> Path:
     return cache_folder() / "images" / hashlib.sha256(data).hexdigest()
 
 
-def save_result(result: "Result", path: Path, overwrite: bool, level: str | None) -> None:
+def result_bytes(
+    result: "Result", target: formats.Target = "png", level: str | None = None, quality: int | None = None
+) -> bytes:
+    """The bytes of the result's file, metadata included."""
+    if quality is not None:
+        QUALITY.check("quality", quality)
+    return formats.encode(result.image, result.metadata, target, _level(result, level), quality)
+
+
+def save_result(result: "Result", path: Path, overwrite: bool, level: str | None, quality: int | None = None) -> None:
     files.check_name(path)
-    level = replace(result.request, metadata=level or result.request.metadata).metadata
-    data = formats.encode(result.image, result.metadata, path, level)
-    check_replaceable(
-        path, [getattr(each, "filename", each) for each in result.request.files()], overwrite, "overwrite=True"
-    )
-    note_image(data, result.metadata, path, level)
+    data = result_bytes(result, path, level, quality)
+    check_replaceable(path, map(_source_path, result.request.files()), overwrite, "overwrite=True")
+    note_image(data, result.metadata, path, _level(result, level))
     files.write_over(path, data)
+
+
+def _level(result: "Result", level: str | None) -> str | None:
+    return replace(result.request, metadata=level or result.request.metadata).metadata  # which checks it
+
+
+def _source_path(picture: object) -> object:
+    """A Pillow image or a file object may have been opened from a path."""
+    return picture.name if isinstance(picture, InputFile) else getattr(picture, "filename", picture)

@@ -11,6 +11,7 @@ from helpers import needs_symlinks, not_on_windows, photo, pixels
 from PIL import Image, PngImagePlugin
 
 from iris_cli import IrisError, Request, files
+from iris_cli.images import saving
 from iris_cli.images.formats import read_record
 
 CAT = ("-p", "a cat", "-s", 1)
@@ -166,3 +167,21 @@ def test_the_levels_of_metadata(iris, suffix):
     done = iris(*CAT, "--init", f"all.{suffix}", "--mask", "mask.png", "--json", "-o", f"edit.{suffix}")
     assert source_type(f"edit.{suffix}") == types + "compositeWithTrainedAlgorithmicMedia"
     assert any("lossy" in text for text in json.loads(done.out)["notices"]) == (suffix == "jpg")
+
+
+@pytest.mark.parametrize("name", ["png", "jpeg", "JPG", "webp"])
+def test_a_result_gives_the_bytes_of_its_file(exact, name):
+    result = exact.generate(Request("a cat", steps=1))
+    result.save(path := Path(f"x.{name}"))
+    assert saving.result_bytes(result, name) == path.read_bytes()
+    small = saving.result_bytes(result, name, quality=20)
+    assert (len(small) < path.stat().st_size) == (name != "png")
+    assert b"a cat" in small and b"a cat" not in saving.result_bytes(result, name, "none")
+
+
+def test_a_bad_format_or_quality_is_refused(exact):
+    result = exact.generate(Request("a cat", steps=1))
+    with pytest.raises(IrisError, match="'gif'"):
+        saving.result_bytes(result, "gif")
+    with pytest.raises(IrisError, match="0 to 100"):
+        saving.result_bytes(result, "jpeg", quality=101)
