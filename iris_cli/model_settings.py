@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from iris_cli.settings import Choice, File, Files, Number, Switch, Text, Whole, check_all, setting
 
@@ -21,9 +22,15 @@ class ModelSettings:
         None,
         File("NAME"),
         MODEL,
-        "A short name, hub id, folder or transformer file. [$IRIS_MODEL, or klein-4b]",
+        "A short name, hub id, folder, transformer file or name in a model path. [$IRIS_MODEL, or klein-4b]",
         *("-d", "--model", "--dir"),
         kw_only=False,
+    )
+    model_path: Sequence[Name] = setting(
+        (),
+        Files("DIR", 32),
+        MODEL,
+        "A ComfyUI or Forge folder to find files in by name; repeatable. [$IRIS_MODEL_PATH]",
     )
     lora: Sequence[Name] = setting((), Files("PATH[:SCALE]", 32), MODEL, "A LoRA or LoKr file; repeatable.")
     transformer: Name | None = setting(None, File(), MODEL, "Use this safetensors or GGUF file as the transformer.")
@@ -40,18 +47,28 @@ class ModelSettings:
     max_memory: float | None = setting(
         None, Number(0.001, 65536, "GIB"), DEVICE, "The device memory to plan for. [what is free]"
     )
+    strict: bool = setting(False, Switch(), DEVICE, "Fail rather than fall back, or replay with other rounding.")
     mmap: bool = setting(True, Switch(), DEVICE, "Map the weights, or read them up front.", "-m/-M", "--mmap/--no-mmap")
     blas_threads: int = setting(0, Whole(0, 1024), None, "The number of CPU threads, as in iris.c.")
 
     def __post_init__(self) -> None:
-        if isinstance(self.lora, str | os.PathLike):
-            object.__setattr__(self, "lora", (self.lora,))
+        for name in ("lora", "model_path"):
+            if isinstance(lone := getattr(self, name), str | os.PathLike):
+                object.__setattr__(self, name, (lone,))
         check_all(self)
 
     @property
     def parts(self) -> dict[str, Name | None]:
         return {part: getattr(self, part) for part in PARTS}
 
+    @property
+    def model_folders(self) -> list[Path]:
+        names = self.model_path or (
+            each.strip(' "') for each in os.environ.get("IRIS_MODEL_PATH", "").split(os.pathsep)
+        )
+        return [Path(os.path.expanduser(name)) for name in names if name]  # noqa: PTH111, as it never raises
+
     def with_named_model(self) -> "ModelSettings":
-        """With $IRIS_MODEL spelt out, for a process that has another environment."""
-        return replace(self, model=os.environ.get("IRIS_MODEL") or None) if self.model is None else self
+        """With $IRIS_MODEL and $IRIS_MODEL_PATH spelt out, for a process that has another environment."""
+        model = os.environ.get("IRIS_MODEL") or None if self.model is None else self.model
+        return replace(self, model=model, model_path=tuple(map(str, self.model_folders)))

@@ -3,9 +3,9 @@
 Importing this module doesn't import torch.
 """
 
-import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from iris_cli.errors import IrisError, UsageError
 from iris_cli.events import Callback
 from iris_cli.hub import repos
 from iris_cli.hub.catalog import DEFAULT, short_name
+from iris_cli.hub.model_paths import SUFFIXES, ModelPaths
+from iris_cli.hub.recognition import recognise
 from iris_cli.model_settings import PARTS, ModelSettings
 from iris_cli.models.families import families, family_of, network_kinds, variant
 from iris_cli.models.families.family import Family
@@ -30,18 +32,18 @@ class Choice(NamedTuple):
     model: str | None  # None leaves it to the transformer
     replaced: dict[str, Path]
     loras: list[tuple[Path, float]]
+    paths: ModelPaths
 
 
 def choose(settings: ModelSettings) -> Choice:
-    replaced = {part: Path(name) for part, name in settings.parts.items() if name is not None}
+    paths = ModelPaths(settings.model_folders)
+    replaced = {part: _part(part, os.fspath(name), paths) for part, name in settings.parts.items() if name is not None}
     named = settings.with_named_model().model
-    name = os.fspath(named) if named is not None else None if "transformer" in replaced else DEFAULT
-    if name and not short_name(name) and (file := Path(name)).is_file():
+    name = _model(os.fspath(named), paths) if named is not None else None if "transformer" in replaced else DEFAULT
+    if name and not short_name(name) and _is_lone_transformer(file := Path(name)):
         if settings.model is not None and "transformer" in replaced:
             raise UsageError("-d FILE and --transformer both name a transformer; keep one")
         name, replaced = None, {"transformer": file, **replaced}
-    elif name and name.lower().endswith((".safetensors", ".gguf", ".sft", ".ckpt", ".pt")) and not Path(name).exists():
-        raise IrisError(f"there is no file named {name!r}; check the path")
     for part, path in replaced.items():
         inside = "tokenizer.json" if part == "tokenizer" else "config.json"
         if not (path / inside if path.is_dir() else path).is_file():
@@ -50,24 +52,68 @@ def choose(settings: ModelSettings) -> Choice:
             layout.container(path)
     if name is not None:
         repos.on_disk(name, _others(replaced))
-    return Choice(name, replaced, [parse_lora(os.fspath(text)) for text in settings.lora])
+    return Choice(name, replaced, [parse_lora(os.fspath(text), paths) for text in settings.lora], paths)
 
 
-def parse_lora(text: str) -> tuple[Path, float]:
-    """`PATH[:SCALE]`. A colon can also be part of a path, so a file of the whole name comes first."""
+def _model(name: str, paths: ModelPaths) -> str:
+    """A short name comes first, then a path, a name in the model paths, and last a hub id."""
+    if short_name(name):
+        return name
+    if os.path.exists(path := os.path.expanduser(name)):  # noqa: PTH110, PTH111, as they never raise
+        return path
+    is_file = name.lower().endswith(SUFFIXES)
+    if paths.folders and _may_be_name(name) and (is_file or not repos.HUB_ID.fullmatch(name) or paths.named(name)):
+        return str(paths.find(name, "transformer"))
+    if is_file:
+        raise IrisError(f"there is no file named {name!r}; check the path")
+    return name
+
+
+def _part(part: str, name: str, paths: ModelPaths) -> Path:
+    path = Path(os.path.expanduser(name))  # noqa: PTH111
+    return paths.find(name, part) if paths.folders and _may_be_name(name) and not os.path.exists(path) else path  # noqa: PTH110
+
+
+def _may_be_name(name: str) -> bool:
+    return not (Path(name).anchor or name.startswith(("~", "./", ".\\", "..")))
+
+
+def _is_lone_transformer(path: Path) -> bool:
+    """A file, or a folder that has one network and no index."""
+    if not os.path.isdir(path):  # noqa: PTH112
+        return os.path.isfile(path)  # noqa: PTH113
+    return not layout.index_file(path).is_file() and recognise(path).part == "transformer"
+
+
+def parse_lora(text: str, paths: ModelPaths | None = None, *, names_only: bool = False) -> tuple[Path, float]:
+    """`PATH[:SCALE]`, or else `NAME[:SCALE]` in the model paths. A colon can be part of either, so the whole is first.
+
+    With `names_only` the text is never taken for a path, so it may come from anyone.
+    """
     name, _, number = text.rpartition(":")
-    path, scale = Path(text), 1.0
-    if not path.is_file() and Path(name).is_file():
-        try:
-            path, scale = Path(name), float(number)
-        except ValueError:
-            scale = math.nan
-        if not abs(scale) <= MAX_SCALE:
-            raise UsageError(f"--lora's scale is {number!r}; write a number such as 0.8, from -100 to 100")
-    if not path.is_file():
-        raise IrisError(f"--lora finds no file {text!r}; pass PATH or PATH:SCALE")
-    layout.container(path)
-    return path, scale
+    if not names_only:
+        for each, scale in ((text, "1"), (name, number)):
+            if os.path.isfile(path := Path(os.path.expanduser(each))):  # noqa: PTH111, PTH113
+                layout.container(path)
+                return path, _scale(scale)
+        if not (paths and paths.folders and _may_be_name(text)):
+            raise IrisError(f"--lora finds no file {text!r}; pass PATH or PATH:SCALE, or a name with --model-path")
+    paths = paths or ModelPaths()
+    if not name or (not _is_number(number) and not paths.named(name)):
+        name, number = text, "1"
+    return paths.find(name, "lora"), _scale(number)
+
+
+def _is_number(text: str) -> bool:
+    with suppress(ValueError):
+        return float(text) is not None
+    return False
+
+
+def _scale(text: str) -> float:
+    if not (_is_number(text) and abs(float(text)) <= MAX_SCALE):
+        raise UsageError(f"--lora's scale is {text[:40]!r}; write a number such as 0.8, from -100 to 100")
+    return float(text)
 
 
 def assemble(choice: Choice, on_event: Callback) -> Sources:

@@ -20,6 +20,7 @@ class Sources:
     replaced: Mapping[str, Path] = field(default_factory=dict)
     local: bool = True  # the user named the folder itself, so the name isn't the hub's
     named: bool = True  # else Iris chose the folder, to supply what a lone transformer lacks
+    revision: str | None = None  # the commit, if the folder is the hub's
 
     def path(self, part: str) -> Path:
         if part in self.replaced:
