@@ -1,8 +1,10 @@
 """What a callback is told while an image is made. Raising from the callback cancels the image."""
 
+import base64
+import io
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -70,3 +72,11 @@ Callback = Callable[[Event], None]
 
 def ignore(event: Event) -> None:
     """The callback of a caller that gave none."""
+
+
+def as_json(event: Event) -> dict[str, Any]:
+    """Its line in the stream of the server and of `--events`."""
+    if not isinstance(event, Preview):
+        return {"event": type(event).__name__.lower(), **asdict(event)}
+    event.image.save(png := io.BytesIO(), "PNG", compress_level=1)
+    return {"event": "preview", "step": event.step, "data": base64.b64encode(png.getvalue()).decode()}

@@ -23,6 +23,13 @@ PAUSES = (0.01, 0.05, 0.2, 0.5)  # seconds; virus scanners and thumbnailers hold
 class InUseError(IrisError):
     """Windows replaces no file that a program has open."""
 
+    code = "write_failed"
+
+
+def expand_home(path: str) -> str:
+    """Windows' shells, quotes and files leave a `~` to the program. A name such as `~draft.png` stays as it is."""
+    return str(Path.home()) + path[1:] if path == "~" or path.startswith(("~/", "~" + os.sep)) else path
+
 
 def check_name(path: Path) -> None:
     """Windows would refuse such a name, change it, or write to a device or a hidden stream instead."""
@@ -56,7 +63,8 @@ def _staged(path: Path, data: bytes, *, like: Path | None = None, durable: bool 
                 os.fsync(file.fileno())
         yield temporary
     except OSError as error:
-        raise IrisError(f"can't write {path} ({first_line(error)}); choose another place with -o") from error
+        message = f"can't write {path} ({first_line(error)}); choose another place with -o"
+        raise IrisError(message, "write_failed") from error
     finally:
         with suppress(OSError):
             temporary.unlink()

@@ -2,19 +2,20 @@
 
 import hashlib
 import os
-import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
+from iris_cli import tags
 from iris_cli.errors import UsageError
 from iris_cli.settings import (
     Choice,
     File,
     Files,
     Levels,
+    Names,
     Number,
     Setting,
     Switch,
@@ -25,6 +26,7 @@ from iris_cli.settings import (
     flag,
     setting,
 )
+from iris_cli.tags import Verbatim as Verbatim
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -45,17 +47,13 @@ class InputFile:
         return hashlib.sha256(self.data).hexdigest()
 
 
-class Verbatim(str):
-    """A prompt out of an image's record. It is drawn as it was then, whatever tags it may seem to hold."""
-
-
 Picture: TypeAlias = "str | os.PathLike[str] | InputFile | Image"
 
 SCHEDULES = ("linear", "power", "sigmoid", "flowmatch")
 MIN_SIDE, MAX_SIDE = 64, 4096
 MAX_SEED = 2**63 - 1
 MAX_PROMPT = 100_000  # characters
-MAX_INPUTS = 16
+MAX_INPUTS, MAX_LORAS = 16, 32
 SIDE, PROMPT_TEXT, PICTURE = Whole(MIN_SIDE, MAX_SIDE), Text(longest=MAX_PROMPT), File("IMAGE")
 IMAGE, SAMPLING, EDITING, TILING, OUTPUT = "Image", "Sampling", "Editing", "Tiling", "Output"
 SAMPLER = Choice(
@@ -67,7 +65,6 @@ SAMPLER = Choice(
     "er-sde",
     aliases={"eulerancestral": "euler-a", "dpm++2m": "dpmpp-2m"},
 )
-NETWORK_TAG = re.compile(r"<\s*(lora|lyco|hypernet)\s*:[^<>]+>", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -93,6 +90,15 @@ class Request:
     height: int | None = setting(None, SIDE, IMAGE, "In pixels, {}. [as for the width]", "-H", "--height")
     seed: int | None = setting(
         None, Whole(-1, MAX_SEED), IMAGE, "Image k of a run takes this plus k. [-1: random]", "-S", "--seed"
+    )
+    # On a command line it is the model's flag. The record has it among the model's files.
+    lora: Sequence[str] | None = setting(
+        None,
+        Names("NAME[:SCALE]", MAX_LORAS),
+        IMAGE,
+        "This image's LoRAs, in place of the model's.",
+        flags=(),
+        recorded=False,
     )
     steps: int | None = setting(
         None, Whole(1, 256), SAMPLING, "Denoising steps, {}. [the model's]", "-s", "--steps", replaces=("sigmas",)
@@ -159,10 +165,16 @@ class Request:
         "What the file carries: all settings, only the mark that it is generated, or none. [all]",
         recorded=False,
     )
+    circular: InitVar[bool] = field(default=False, kw_only=True)
 
-    def __post_init__(self) -> None:
-        own_size = self.keeps_picture and all(map(Whole(1, 2**24).accepts, (self.width, self.height)))
+    def __post_init__(self, circular: bool) -> None:
+        if circular is not False:
+            both = SHORTHANDS["circular"].read("circular", circular)
+            vars(self).update(circular_x=both or self.circular_x, circular_y=both or self.circular_y)
+        sides = map(SIDE.convert, (self.width, self.height))
+        own_size = self.keeps_picture and all(map(Whole(1, 2**24).accepts, sides))
         check_all(self, but=("width", "height") * own_size)  # the canvas compares such a size with the picture's
+        vars(self).update(map_files({name: getattr(self, name) for name in FILES}, _held))
         for name in ("prompt", "negative_prompt"):
             _check_prompt(name, getattr(self, name))
         levels = [
@@ -192,6 +204,15 @@ class Request:
     def keeps_picture(self) -> bool:
         """Whether the result is `init` itself, but for what a mask repaints."""
         return self.mask is not None or self.strength == 0
+
+    @property
+    def text(self) -> str:
+        """The prompt as the model reads it."""
+        return tags.without(self.prompt)
+
+    def loras(self, models: Sequence[str] = ()) -> list[str]:
+        """The image's LoRAs: its own or else the model's, and then those of the prompt's tags."""
+        return [*(models if self.lora is None else self.lora), *tags.loras(self.prompt)]
 
     def files(self) -> list[Any]:
         found: list[Any] = []
@@ -223,8 +244,20 @@ def _check_prompt(name: str, text: str) -> None:
     except UnicodeEncodeError as error:
         where = f"at character {error.start + 1}"
         raise UsageError(f"{flag(name)} isn't valid Unicode {where}; pass it as UTF-8") from error
-    if not isinstance(text, Verbatim) and (tag := NETWORK_TAG.search(text)):
-        raise UsageError(f"Iris would draw {tag[0][:60]!r} as text; remove it, and pass the file as --lora PATH:SCALE")
+    if name == "negative_prompt" and (found := tags.find(text)):
+        raise UsageError(f"{found[0][0][:60]!r} has no effect in a negative prompt; move it to the prompt")
+    if len(tags.loras(text)) > MAX_LORAS:
+        raise UsageError(f"the prompt has over {MAX_LORAS} LoRA tags; leave some out")
+
+
+def _held(file: "Picture | bytes | IO[bytes]", option: str) -> Any:
+    """Bytes and file objects become input files, so that a request can be used again."""
+    name, data = getattr(file, "name", None), file.read() if hasattr(file, "read") else file
+    if isinstance(data, bytes | bytearray | memoryview):
+        return InputFile(name if isinstance(name, str) else f"the {option} file", bytes(data))
+    if data is not file:
+        raise UsageError(f"the {option} file is open as text; open it with 'rb'")
+    return file
 
 
 def random_seed() -> int:
@@ -252,7 +285,12 @@ def override(base: Mapping[str, Any], written: Mapping[str, Any]) -> dict[str, A
 
 
 def unlike_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value not in ([], getattr(Request, name))}
+    return {name: value for name, value in values.items() if not _is_default(name, value)}
+
+
+def _is_default(name: str, value: object) -> bool:
+    default = getattr(Request, name)
+    return bool(value == default or (value == [] and default == ()))
 
 
 def map_files(values: Mapping[str, Any], change: Callable[[Any, str], Any]) -> dict[str, Any]:
@@ -261,5 +299,6 @@ def map_files(values: Mapping[str, Any], change: Callable[[Any, str], Any]) -> d
     for name in FILES:
         if (value := changed.get(name)) is not None:
             option, many = SETTINGS[name].flag(name), SETTINGS[name].kind.repeatable
-            changed[name] = [change(each, option) for each in value] if many else change(value, option)
+            listed = tuple if isinstance(value, tuple) else list
+            changed[name] = listed(change(each, option) for each in value) if many else change(value, option)
     return changed

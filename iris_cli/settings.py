@@ -3,14 +3,17 @@
 The flag, the batch column, the HTTP field, the shell's command and the image's record all follow from that field.
 """
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from iris_cli.errors import UsageError
+from iris_cli.files import expand_home
 
 
 class Kind:
@@ -22,6 +25,10 @@ class Kind:
     def parse(self, text: str) -> Any:
         """The value that the text spells, or a ValueError."""
         return text
+
+    def convert(self, value: Any) -> Any:
+        """A Python caller's value in its usual form: NumPy's numbers and arrays become Python's."""
+        return value.tolist() if hasattr(value, "tolist") else value
 
     def accepts(self, value: object) -> bool:
         return isinstance(value, str)
@@ -102,6 +109,11 @@ class File(Kind):
     def __init__(self, metavar: str = "FILE") -> None:
         self.metavar = metavar
 
+    def convert(self, value: Any) -> Any:
+        if isinstance(value, Path) and value.parts[:1] == ("~",):
+            return value.expanduser()
+        return expand_home(value) if isinstance(value, str) else value
+
     def accepts(self, value: object) -> bool:
         return not isinstance(value, int | float | list | tuple)
 
@@ -112,8 +124,31 @@ class Files(File):
     def __init__(self, metavar: str, most: int) -> None:
         self.metavar, self.most, self.wanted = metavar, most, f"a list of at most {most} files"
 
+    def convert(self, value: Any) -> Any:
+        return type(value)(map(File().convert, value)) if type(value) in (list, tuple) else value
+
     def accepts(self, value: object) -> bool:
         return isinstance(value, list | tuple) and len(value) <= self.most and all(map(File().accepts, value))
+
+
+class Names(Kind):
+    """Names or paths of files that are the model's to find. Unlike input files, they never travel with a request."""
+
+    repeatable = True
+
+    def __init__(self, metavar: str, most: int) -> None:
+        self.metavar, self.most, self.wanted = metavar, most, f"a list of at most {most} names, each as {metavar}"
+
+    def convert(self, value: Any) -> Any:
+        names = [value] if isinstance(value, str | os.PathLike) else value
+        if not isinstance(names, list | tuple):
+            return value
+        return tuple(os.fspath(each) if isinstance(each, os.PathLike) else each for each in names)
+
+    def accepts(self, value: object) -> bool:
+        if not isinstance(value, list | tuple) or len(value) > self.most:
+            return False
+        return all(isinstance(each, str) and 0 < len(each) < 4096 and "\0" not in each for each in value)
 
 
 @dataclass(frozen=True)
@@ -125,12 +160,16 @@ class Setting:
     replaces: tuple[str, ...] = ()  # inherited settings that no longer hold once this one is given
     recorded: bool = True
 
-    def check(self, name: str, value: object) -> None:
+    def check(self, name: str, value: object, given: object = None) -> None:
+        """`given` is what the value was made from."""
         if not self.kind.accepts(value):
-            raise UsageError(f"{self.flag(name)} must be {self.kind.wanted}, not {str(value)[:40]!r}")
+            given = value if given is None else given
+            shown = repr(given[:40]) if isinstance(given, str) else " ".join(repr(given)[:40].split())
+            raise UsageError(f"{self.flag(name)} must be {self.kind.wanted}, not {shown}")
 
     def read(self, name: str, value: object) -> Any:
         """The checked value of some text, or of a JSON value. JSON has one type for 7 and 7.0."""
+        given = value
         try:
             if isinstance(value, str):
                 value = self.kind.parse(value)
@@ -138,7 +177,7 @@ class Setting:
                 value = int(value)
         except (ValueError, OverflowError):
             pass
-        self.check(name, value)
+        self.check(name, value := self.kind.convert(value), given)
         return value
 
     def flag(self, name: str) -> str:
@@ -160,11 +199,13 @@ def declared(cls: type) -> dict[str, Setting]:
 
 
 def check_all(values: object, but: tuple[str, ...] = ()) -> None:
-    """Check each setting of a dataclass that isn't at its default."""
+    """Convert and check each setting of a dataclass that isn't at its default."""
     cls: type = type(values)
     for name, each in declared(cls).items():
-        if (value := getattr(values, name)) is not getattr(cls, name) and name not in but:
-            each.check(name, value)
+        if (given := getattr(values, name)) is not getattr(cls, name):
+            object.__setattr__(values, name, value := each.kind.convert(given))
+            if name not in but:
+                each.check(name, value, given)
 
 
 def take(cls: type, flags: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from hypothesis import settings
 # No test may reach the real hub or the user's caches. huggingface_hub reads these when it is imported.
 HOME = tempfile.TemporaryDirectory(prefix="iris-tests-", ignore_cleanup_errors=True)  # Windows holds loaded kernels
 os.environ |= {"IRIS_CACHE": f"{HOME.name}/iris", "HF_HOME": f"{HOME.name}/hub", "HF_HUB_OFFLINE": "1"}
-for name in ("IRIS_MODEL", "IRIS_SERVER", "IRIS_API_KEY", "RAY_ADDRESS", "HF_TOKEN", "HF_HUB_CACHE"):
+os.environ["IRIS_CONFIG"] = os.devnull  # nor the user's saved defaults
+for name in ("IRIS_MODEL", "IRIS_MODEL_PATH", "IRIS_SERVER", "IRIS_API_KEY", "RAY_ADDRESS", "HF_TOKEN", "HF_HUB_CACHE"):
     os.environ.pop(name, None)
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # thread teams that share cores only wait
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // int(workers))))
@@ -115,3 +116,12 @@ def iris(command, small, built, monkeypatch):
     """The command, on the small model."""
     monkeypatch.setenv("IRIS_MODEL", str(small))
     return command
+
+
+@pytest.fixture
+def as_a_command():
+    """Errors name flags, as they do for the command's users."""
+    from iris_cli.errors import naming_flags
+
+    with naming_flags():
+        yield

@@ -23,7 +23,7 @@ from iris_cli.settings import flag
 def test_every_setting_is_everywhere(iris, exact):
     usage, recorded = iris("generate", "--help").out, exact.generate(Request("a", steps=1)).metadata["settings"]
     for name, setting in WRITTEN.items():
-        assert (setting.flag(name) in usage) == (setting.flags != ())
+        assert (setting.flag(name) in usage) == (setting.flags != () or name == "lora")
         assert cells.setting(flag(name).upper()) == name
         assert name in IN_A_LINE or parse(f"!{name}").name == name.replace("_", "-")
         assert name in openai.FIELDS or name in (*FILES, "width", "height")
@@ -44,7 +44,7 @@ def test_any_value_is_read_or_refused_by_name(name, value):
     try:
         assert setting.kind.accepts(setting.read(name, value))
     except IrisError as error:
-        assert setting.flag(name) in str(error)
+        assert str(error).startswith(f"{name} must be")
 
 
 @pytest.mark.parametrize("option", ["-p", "--negative-prompt", "--init", "--from", "-f", "-o", "--text-encoder"])

@@ -15,7 +15,7 @@ from iris_cli.cli.commands.info import info
 from iris_cli.cli.commands.models import download, models
 from iris_cli.cli.commands.serve import serve
 from iris_cli.cli.commands.shell import shell
-from iris_cli.errors import IrisError, UsageError, first_line
+from iris_cli.errors import IrisError, UsageError, first_line, naming_flags
 from iris_cli.text import printable
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ def iris() -> None:
     """Iris makes images from text with diffusion models. With no command, flags go to `iris generate`."""
 
 
+@naming_flags()
 def run(arguments: list[str]) -> int:
     try:
         return iris.main(arguments or ["--help"], "iris", standalone_mode=False, windows_expand_args=False) or 0

@@ -9,6 +9,7 @@ from typing import Any
 
 from PIL import Image
 
+from iris_cli.engine.callbacks import CallbackGuard
 from iris_cli.engine.defaults import settle
 from iris_cli.engine.generation import Generation
 from iris_cli.engine.memory_plan import GIB
@@ -17,6 +18,7 @@ from iris_cli.engine.prompts import Prompts
 from iris_cli.engine.timeline import Timeline
 from iris_cli.errors import FatalError, IrisError, UsageError
 from iris_cli.events import Callback, Notice, ignore
+from iris_cli.files import expand_home
 from iris_cli.hub import assembly
 from iris_cli.hub.catalog import DEMO
 from iris_cli.images import format1, inputs, locations, metadata, saving
@@ -28,6 +30,7 @@ from iris_cli.kernels.runtime.device import is_out_of_memory
 from iris_cli.model_settings import ModelSettings, Name
 from iris_cli.models.families.model import open_model
 from iris_cli.models.families.stages import Workload
+from iris_cli.models.loading.lora import LoraSet
 from iris_cli.models.loading.storage import digest
 from iris_cli.request import InputFile, Request
 from iris_cli.result import Result
@@ -47,8 +50,12 @@ class Pipeline:
 
     def __init__(self, model: Name | None = None, *, on_event: Callback = ignore, **options: Any) -> None:
         """The options are the fields of `ModelSettings`."""
-        settings, self._on_event = ModelSettings(model, **options), on_event
+        self._settings, self._on_event, self._guard = ModelSettings(model, **options), on_event, CallbackGuard()
+        self._guard.run(lambda: self._open(self._settings, self._guard.wrap(on_event)))
+
+    def _open(self, settings: ModelSettings, on_event: Callback) -> None:
         choice, limit = assembly.choose(settings), settings.max_memory
+        self._paths = choice.paths
         self._ops = open_backend(
             settings.backend or "auto",
             settings.device,
@@ -71,43 +78,31 @@ class Pipeline:
             on_event(Notice("license", f"{sources.name} {opened.license_note}"))
 
     def set_loras(self, loras: Sequence[Name]) -> None:
-        """Use these LoRAs, each as `PATH[:SCALE]`, from the next image on. The model's own weights stay loaded."""
-        model, ops, sources = self._model, self._ops, self._model.sources
-        laid = model.read_loras([assembly.parse_lora(os.fspath(each)) for each in loras])
-        self._placement.set_loras(laid)
-        self._prompts.key_by(laid.fingerprint)
-        files = [metadata.file_entry(part, path, model.fingerprints[part]) for part, path in sources.replaced.items()]
-        files += [metadata.file_entry("lora", each.path, each.fingerprint, scale=each.scale) for each in laid.files]
-        self.origin = metadata.Origin(
-            model=sources.name,
-            local=sources.local,
-            fingerprint=digest(*model.fingerprints.values(), laid.fingerprint),
-            parts=model.fingerprints | {"lora": laid.fingerprint},
-            backend=ops.name,
-            route=ops.route,
-            device=ops.device.type,
-            dtype=DTYPE_NAMES[ops.dtype],
-            quantize=ops.quantize,
-            files=files,
-            format1=format1.describe(model, laid.files),
-        )
-        if sources.folder:
-            locations.remember("models", self.origin.fingerprint, sources.folder)
+        """Use these LoRAs, each as `NAME[:SCALE]`, for requests that name none. The model's own weights stay loaded."""
+        names = [os.fspath(each) for each in loras]
+        laid = self._read_loras(names)
+        self._own_loras, self._own_set, self.origin = names, laid, self._origin(laid)
+        self._use(laid)
 
-    def generate(self, request: Request, on_event: Callback | None = None, *, previews: bool = False) -> Result:
+    def generate(self, request: Request | str, on_event: Callback | None = None, *, previews: bool = False) -> Result:
         """Make one image. `on_event` replaces the pipeline's own callback; each preview costs a decode."""
-        self._check_weights()
+        asked, emit = _as_request(request), self._guard.wrap(on_event or self._on_event)
+        return self._guard.run(lambda: self._attempt(asked, emit, previews))
+
+    def _attempt(self, request: Request, emit: Callback, previews: bool) -> Result:
         try:
             with self._ops.device.active():
-                return self._generate(request, Timeline(self._ops, on_event or self._on_event), previews)
+                return self._generate(request, Timeline(self._ops, emit), previews)
         except FloatingPointError:
             tried_f32 = self._ops.without_f16().dtype == F32
             remedy = "the model's files or the embeddings are damaged" if tried_f32 else "pass --dtype f32"
-            raise IrisError(f"the result is not finite (NaN or infinity), so no image was made; {remedy}") from None
+            message = f"the result is not finite (NaN or infinity), so no image was made; {remedy}"
+            raise IrisError(message, "not_finite") from None
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 remedy = "pass a smaller size or fewer references, or close other programs"
-                raise IrisError(f"{self._ops.device} ran out of memory on every plan; {remedy}") from None
+                message = f"{self._ops.device} ran out of memory on every plan; {remedy}"
+                raise IrisError(message, "out_of_memory") from None
             raise
         finally:
             self._check_weights()
@@ -116,16 +111,61 @@ class Pipeline:
         """Name the requests that follow the next one. Where memory is short, their prompts are encoded with its own."""
         self._coming = list(requests)
 
-    def resolve(self, request: Request) -> Request:
+    def resolve(self, request: Request | str) -> Request:
         """The request as `generate` would run it, with nothing left open."""
-        request = settle(self._model, request)
+        request = self._settle(_as_request(request))
         check_files(request)
         return _sized(request, output_size(request, self._limits(request)))
 
-    def check(self, request: Request) -> None:
-        """Raise if this model can't do what the request asks. It reads no file."""
-        for prompt in _prompts_of(settle(self._model, request)):
+    def describe(self, request: Request) -> metadata.Record:
+        """The record that its image would carry."""
+        request = self.resolve(request)
+        return metadata.describe(request, self._origin(self._loras_of(request)))
+
+    def check(self, request: Request | str) -> None:
+        """Raise if this model can't do what the request asks. It reads no picture."""
+        request = self._settle(_as_request(request))
+        self._loras_of(request)
+        for prompt in _prompts_of(request):
             self._model.tokenizer.encode(prompt)
+
+    def _settle(self, request: Request) -> Request:
+        if request.text != request.prompt:
+            request = replace(request, prompt=request.text, lora=request.loras(self._own_loras))
+        return settle(self._model, request)
+
+    def _loras_of(self, settled: Request) -> LoraSet:
+        return self._own_set if settled.lora is None else self._read_loras(settled.lora)
+
+    def _read_loras(self, names: Sequence[str]) -> LoraSet:
+        return self._model.read_loras([assembly.parse_lora(expand_home(name), self._paths) for name in names])
+
+    def _use(self, loras: LoraSet) -> None:
+        now = self._placement.loras
+        if loras.fingerprint != now.fingerprint or any(each.stored.file.has_changed() for each in now.files):
+            self._placement.set_loras(loras)
+        self._prompts.key_by(loras.fingerprint)
+
+    def _origin(self, loras: LoraSet) -> metadata.Origin:
+        model, ops, sources = self._model, self._ops, self._model.sources
+        files = [metadata.file_entry(part, path, model.fingerprints[part]) for part, path in sources.replaced.items()]
+        files += [metadata.file_entry("lora", each.path, each.fingerprint, scale=each.scale) for each in loras.files]
+        origin = metadata.Origin(
+            model=sources.name,
+            local=sources.local,
+            fingerprint=digest(*model.fingerprints.values(), loras.fingerprint),
+            parts=model.fingerprints | {"lora": loras.fingerprint},
+            backend=ops.name,
+            route=ops.route,
+            device=ops.device.type,
+            dtype=DTYPE_NAMES[ops.dtype],
+            quantize=ops.quantize,
+            files=files,
+            format1=format1.describe(model, loras.files),
+        )
+        if sources.folder:
+            locations.remember("models", origin.fingerprint, sources.folder)
+        return origin
 
     def _check_weights(self) -> None:
         for file in (*self._model.mapped_files(), *(each.stored.file for each in self._placement.loras.files)):
@@ -139,13 +179,16 @@ class Pipeline:
 
     def _generate(self, request: Request, timeline: Timeline, previews: bool) -> Result:
         coming, self._coming = self._coming, []
-        request = settle(self._model, request)
+        request = self._settle(request)
+        self._use(loras := self._loras_of(request))
+        self._check_weights()
+        origin = self.origin if loras is self._own_set else self._origin(loras)
         check_files(request)
         loaded = inputs.load(request)  # once, so that the record's hashes are those of what is drawn from
         canvas = make_canvas(loaded, self._limits(request), lambda text: timeline.emit(Notice("picture", text)))
         loaded = _sized(loaded, canvas.size)
         image = canvas.unchanged() if request.strength == 0 else self._draw(loaded, canvas, coming, timeline, previews)
-        record = metadata.describe(loaded, self.origin)
+        record = metadata.describe(loaded, origin)
         return Result(image, _sized(request, canvas.size), record, *timeline.finish(), saving.save_result)
 
     def _draw(
@@ -182,7 +225,11 @@ class Pipeline:
     def _prompts_ahead(self, coming: Iterable[Request]) -> Iterator[str]:
         for request in coming:
             with suppress(UsageError):  # it is raised when that request's turn comes
-                yield from _prompts_of(settle(self._model, request))
+                yield from _prompts_of(self._settle(request))
+
+
+def _as_request(request: Request | str) -> Request:
+    return request if isinstance(request, Request) else Request(request)
 
 
 def _sized(request: Request, size: tuple[int, int]) -> Request:

@@ -13,9 +13,7 @@ from iris_cli.text import UNSAFE, slug
 
 class Destination:
     def __init__(self, output: str | None) -> None:
-        path = Path(output or ".")
-        if files.WINDOWS and path.parts[:1] == ("~",):  # its shells leave that to the program
-            path = path.expanduser()
+        path = Path(files.expand_home(output or "."))
         files.check_name(path)
         is_folder = not path.suffix or path.is_dir() or (output or "").endswith(("/", os.sep))
         self.folder = path if is_folder else path.parent

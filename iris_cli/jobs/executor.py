@@ -74,7 +74,7 @@ class LocalExecutor:
         self.pipeline.check(request)
 
     def describe(self, request: Request) -> metadata.Record:
-        return metadata.describe(self.pipeline.resolve(request), self.origin)
+        return self.pipeline.describe(request)
 
     def draw(self, jobs: Iterable[Job], previews: bool) -> Turns:
         return ((job, partial(self._draw, job, coming, previews)) for job, coming in looking_ahead(jobs, ANTICIPATED))

@@ -1,6 +1,7 @@
 """A wire request is JSON that holds a request and its input files, for another machine. One that arrives is untrusted.
 
 Its keys are the request's fields. A file is {"name": ..., "data": base64}, and the name serves only in messages.
+`verbatim` lists the prompts whose tags are only text.
 """
 
 import base64
@@ -13,9 +14,11 @@ from typing import Any
 from iris_cli.errors import IrisError, UsageError
 from iris_cli.images import inputs
 from iris_cli.request import FILES, SETTINGS, WRITTEN, InputFile, Request, map_files, override, unlike_defaults
+from iris_cli.tags import TAG, Verbatim
 
 WireRequest = dict[str, Any]
 MAX_NAME = 999  # characters
+PROMPTS = ("prompt", "negative_prompt")
 
 
 def wrap(name: str, data: bytes) -> dict[str, str]:
@@ -34,11 +37,18 @@ def pack(request: Request, limit: float = math.inf) -> WireRequest:
             raise IrisError(f"{path} takes the request's files over {limit / 2**20:.0f} MiB; scale them down")
         return wrap(os.fspath(path)[-MAX_NAME:], inputs.read(path).data)
 
-    return map_files(unlike_defaults(request.values()), read)
+    packed = map_files(unlike_defaults(request.values()), read)
+    literal = [name for name in PROMPTS if isinstance(packed.get(name), Verbatim) and TAG.search(packed[name])]
+    return packed | ({"verbatim": literal} if literal else {})
 
 
 def unpack(fields: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Request:
     """Its files stay in memory, so that however a process ends, it leaves none of them behind."""
+    fields = dict(fields)
+    literal = fields.pop("verbatim", None)
+    for name in PROMPTS:
+        if isinstance(literal, list) and name in literal and isinstance(fields.get(name), str):
+            fields[name] = Verbatim(fields[name])
     if unknown := fields.keys() - WRITTEN.keys():
         raise UsageError(f"{min(unknown)[:40]!r} isn't a setting; use {', '.join(SETTINGS)}")
     given = {name: value for name, value in fields.items() if value is not None}

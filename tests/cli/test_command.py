@@ -187,7 +187,7 @@ def test_events_and_cancelling(exact):
 def test_the_public_names():
     names = "Block Download Event IrisError Notice Phase Pipeline Preview Request Result Step"
     assert all(getattr(iris_cli, name) for name in names.split())
-    with pytest.raises(iris_cli.IrisError, match="--steps"):
+    with pytest.raises(iris_cli.IrisError, match=r"^steps must"):
         Request(steps=True)
 
 

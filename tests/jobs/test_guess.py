@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from iris_cli import IrisError, Request
+from iris_cli import IrisError
 from iris_cli.jobs.batch.reader import BatchFile
+
+pytestmark = pytest.mark.usefixtures("as_a_command")
 
 
 def rows(name, text):
@@ -108,15 +110,6 @@ def test_a_json_number_means_what_it_says():
     for value in ("1.024", "1e30", "true"):
         with pytest.raises(IrisError, match="whole number"):
             rows("x.jsonl", f'{{"prompt": "a", "seed": {value}}}')
-
-
-@pytest.mark.parametrize("tag", ["<lora:ink:1>", "<LoRA:ink>", "<lyco:ink:0.5>"])
-def test_a_tag_is_refused(iris, tag):
-    iris("-p", f"a cat {tag}").refused(2, tag, "--lora")
-    Path("x.txt").write_text(f"a\nb {tag}\n")
-    iris("-f", "x.txt").refused(2, "line 2", "--lora")
-    with pytest.raises(IrisError, match="--lora"):
-        Request(negative_prompt=tag)
 
 
 def test_a_long_prompt_is_refused_when_the_batch_is_checked(iris):

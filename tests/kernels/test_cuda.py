@@ -172,7 +172,7 @@ def test_without_a_writable_cache_the_kernels_still_compile(compiler, tmp_path):
 
 def test_a_fault_in_a_kernel_is_one_line(compiler):
     compiler.files["common.cuh"] += b"nonsense"
-    with pytest.raises(IrisError, match=r"^NVRTC can't compile swiglu.*error.*--backend torch"):
+    with pytest.raises(IrisError, match=r"^NVRTC can't compile swiglu.*error.*backend='torch'"):
         compiler.compile(SMALL)
 
 

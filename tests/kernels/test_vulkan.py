@@ -73,7 +73,7 @@ def test_a_weight_larger_than_a_buffer_is_divided_and_a_picture_refused(adapter)
     x, parts = torch.randn(3, 256), (torch.randn(100, 256), random_packed(random, "Q8_0", 300, 256))
     got = ops.device.download(ops.linear(ops.upload(x), ops.place(Weight(parts))))
     torch.testing.assert_close(got, x @ torch.cat([part.float() for part in parts]).T, atol=1e-4, rtol=1e-5)
-    with pytest.raises(IrisError, match="--vae-tiling"):
+    with pytest.raises(IrisError, match="vae_tiling"):
         ops.empty(64, 64, 8)
     ops = limited(adapter, binding=1 << 16)
     with pytest.raises(IrisError, match="smaller size"):

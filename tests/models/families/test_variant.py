@@ -98,7 +98,7 @@ def test_a_zimage_folder(made, name, shift, want):
     if want:
         assert settled(pipeline) == want
     else:
-        with pytest.raises(IrisError, match="--base or --distilled"):
+        with pytest.raises(IrisError, match="pass base or distilled"):
             settled(pipeline)
         assert (settled(pipeline, base=True), settled(pipeline, distilled=True)) == (
             (50, 5, shift or 6),
