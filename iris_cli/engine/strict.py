@@ -1,11 +1,10 @@
 """`--strict`: whatever would change an image's pixels is an error."""
 
+from collections.abc import Mapping
+
 from iris_cli.errors import IrisError
 from iris_cli.events import Callback, Event, Notice
-
-
-def forbidden(fallback: str) -> IrisError:
-    return IrisError(f"--strict forbids a fallback ({fallback}); remove its cause, or leave out --strict")
+from iris_cli.models.families.stages import Stage
 
 
 def strictly(on_event: Callback) -> Callback:
@@ -13,7 +12,18 @@ def strictly(on_event: Callback) -> Callback:
 
     def check(event: Event) -> None:
         if isinstance(event, Notice) and event.topic == "fallback":
-            raise forbidden(event.text)
+            remedy = "remove its cause, or choose with --backend or --dtype"
+            raise IrisError(f"--strict forbids a fallback ({event.text}); {remedy}")
         on_event(event)
 
     return check
+
+
+def check_tiles(planned: Mapping[str, int | None], stages: Mapping[str, Stage]) -> None:
+    """Tiles round differently, and no record shows those that the free memory called for."""
+    for name, tile in planned.items():
+        if tile != stages[name].tiles[0]:
+            raise IrisError(
+                f"--strict forbids a fallback (memory is short, so the {stages[name].title} would run in tiles); "
+                f"free some, or pass --vae-tile-size {tile}"
+            )
