@@ -3,12 +3,29 @@
 import shutil
 import subprocess
 import tempfile
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
 from iris_cli.errors import IrisError, first_line
 
 NATIVE = Path(__file__).parents[1] / "backends" / "native"
+
+
+def is_whole(target: Path) -> bool:
+    """Whether the file is as `once` built it. Loading a library that was cut short would kill the process."""
+    try:
+        return _seal(target).read_bytes() == _checksum(target)
+    except OSError:
+        return False
+
+
+def _seal(target: Path) -> Path:
+    return target.with_suffix(".crc32")
+
+
+def _checksum(path: Path) -> bytes:
+    return b"%08x" % zlib.crc32(path.read_bytes())
 
 
 def once(target: Path, build: Callable[[Path], Path]) -> None:
@@ -21,12 +38,14 @@ def once(target: Path, build: Callable[[Path], Path]) -> None:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.parent / "lock"):
-            if target.exists():
+            if is_whole(target):
                 return
             for abandoned in target.parent.glob("build-*"):
                 shutil.rmtree(abandoned, ignore_errors=True)
             with tempfile.TemporaryDirectory(prefix="build-", dir=target.parent, ignore_cleanup_errors=True) as folder:
-                build(Path(folder)).replace(target)
+                built = build(Path(folder))
+                _seal(target).write_bytes(_checksum(built))
+                built.replace(target)
     except OSError as error:
         raise IrisError(
             f"can't build kernels in {target.parent} ({first_line(error)}); set IRIS_CACHE to a writable folder"

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,8 @@ from iris_cli import IrisError
 from iris_cli.kernels.backends import open_backend
 from iris_cli.kernels.backends.cpu import compilers
 from iris_cli.kernels.backends.cpu.compilers import AVX2, MATMULS, Compiler, Target, Zig
+from iris_cli.kernels.backends.cpu.library import CpuLibrary
+from iris_cli.kernels.runtime import build
 
 LOAD = "from iris_cli.kernels.backends import open_backend; print(open_backend('cpu', None, 'f32', print).name)"
 OPS = {"combine", "swiglu", "norm", "head_norm_rope", "dequantize", "group_stats", "group_norm", "upsample", "quantize"}
@@ -121,7 +124,7 @@ def test_a_killed_build_and_two_racing_builds(tmp_path):
     for process in [start(), start()]:
         assert process.communicate(timeout=200)[0].endswith(b"cpu\n")
     assert log.read_text().count("-shared") == 1
-    assert [path.stem for path in tmp_path.glob("cache/kernels/*/*") if path.name != "lock"] == ["kernels"]
+    assert {path.stem for path in tmp_path.glob("cache/kernels/*/*") if path.name != "lock"} == {"kernels"}
 
 
 def test_a_failed_build_keeps_its_log():
@@ -130,12 +133,34 @@ def test_a_failed_build_keeps_its_log():
     assert "no_such_feature" in Path(str(caught.value).split(" is in ")[1]).read_text()
 
 
-def test_a_damaged_library_names_its_folder(monkeypatch, tmp_path):
-    require(compilers.find)
-    (tmp_path / "kernels.dll").write_text("half a file")
-    monkeypatch.setattr(compilers, "cached_path", lambda *_: tmp_path / "kernels.dll")
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: bytes(len(data)), lambda _: b""])
+def test_a_damaged_library_is_built_again(damage, monkeypatch, tmp_path):
+    monkeypatch.setenv("IRIS_CACHE", str(tmp_path))
+    monkeypatch.setattr(build, "run", lambda command, folder, _: (folder / command[-1]).write_bytes(b"a whole library"))
+    told = []
+    built = partial(compilers.built, Compiler((str(program(tmp_path / "g++")),)), Target.here(()), told.append)
+    library = built()
+    assert (built(), len(told)) == (library, 1)
+    library.write_bytes(damage(library.read_bytes()))
+    assert (built().read_bytes(), len(told)) == (b"a whole library", 2)
+
+
+@pytest.mark.slow
+def test_a_truncated_library_kills_nothing(tmp_path):
+    def start():
+        command = [sys.executable, "-c", LOAD]
+        return subprocess.run(command, env=environment(IRIS_CACHE=str(tmp_path)), capture_output=True, text=True)
+
+    start()
+    library = max(tmp_path.glob("kernels/*/kernels.*"), key=lambda path: path.stat().st_size)
+    os.truncate(library, 8192)
+    assert start().stdout.split()[-1:] == ["cpu"]
+
+
+def test_a_library_that_does_not_load_names_its_folder(tmp_path):
+    (tmp_path / "kernels.dll").write_text("for another system")
     with pytest.raises(IrisError, match=re.escape(f"delete {tmp_path} to")):
-        open_backend("cpu", None, "f32", print)
+        CpuLibrary(tmp_path / "kernels.dll")
 
 
 def test_the_key_covers_sources_flags_platform_and_compiler(monkeypatch, tmp_path):

@@ -154,7 +154,7 @@ def built(compiler: Compiler, target: Target, notify: Callable[[str], None]) -> 
             build.run([*compiler.command, *arguments], folder, "cpu")
         return folder / library.name
 
-    if not library.exists():
+    if not build.is_whole(library):
         notify("building the cpu kernels; this takes some seconds, once")
         build.once(library, compile_in)
     return library

@@ -75,7 +75,7 @@ class ExtensionRoute:
         if hasattr(self.ops, "launch"):
             return
         library = cache_folder() / "kernels" / key / "kernels.so"
-        if not library.exists():
+        if not build.is_whole(library):
             compiler = extension.compiler()
             notify(f"building the kernels with {self.name}; this takes some seconds, once")
             build.once(library, lambda folder: extension.build(compiler, folder))
