@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from iris_cli.models.loading.network_kind import NetworkKind, Shapes
+from iris_cli.models.loading.network_kind import NetworkKind, Shapes, Values
 from iris_cli.request import MAX_INPUTS
 
 
@@ -26,6 +26,18 @@ class Recipe(NamedTuple):
     shift: float | None = None  # None is FLUX.2's, which depends on the size and the steps
 
 
+class Need(NamedTuple):
+    """What a transformer asks of a text encoder or a VAE."""
+
+    config: Values  # what that network's config must say, by dotted keys
+    published: str  # a pattern for the names that its file is published under, in lower case without punctuation
+
+
+def flux2_vae(transformer: Values) -> Need:
+    config = {"_class_name": "AutoencoderKLFlux2", "latent_channels": transformer["in_channels"] // 4}
+    return Need(config, r"flux2(vae|ae)|ae")
+
+
 @dataclass(frozen=True, eq=False)
 class Family:
     title: str
@@ -37,6 +49,7 @@ class Family:
     transformer: NetworkKind
     text_encoder: NetworkKind
     vae: NetworkKind
+    needs: Callable[[Values], Mapping[str, Need]] = lambda _: {}  # by part, from its transformer's config
     width: Callable[[Shapes], int | None] = lambda _: None  # which of its sizes a transformer file is
     folder_is_distilled: Callable[[Path], bool | None] = lambda _: None  # by its configs, if they show it
     flow_map_module: str | None = None  # one that only its distilled transformer has, if that is a flow map

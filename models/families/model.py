@@ -35,6 +35,7 @@ class Model(ABC):
     width: int  # the transformer's
     size = 1024  # the side of an image, unless asked otherwise
     scheduler_shift: float | None = None  # the folder's own
+    lone_reference_pixels = 0  # a lone reference may exceed `reference_pixels` to match the output, up to this area
     flow_map = False  # it predicts the mean velocity of a whole step, with guidance built in
     license_note: str | None = None  # follows the model's name, where the licence restricts its use
     no_references: str | None = None  # why it takes none

@@ -13,7 +13,7 @@ from iris_cli.kernels.contract import Packed, Tensor, Weight
 from iris_cli.kernels.weights import Layer as Layer
 from iris_cli.kernels.weights import Matrix
 from iris_cli.models.loading import layout, single_file, storage
-from iris_cli.models.loading.config import AGAIN, Config
+from iris_cli.models.loading.config import OTHER, Config
 from iris_cli.models.loading.network_kind import NetworkKind, Values
 
 # Our name for a weight, and the checkpoint's modules that stack into it, each with its shape.
@@ -63,10 +63,10 @@ class Checkpoint:
         """Still packed, if it is stored so."""
         if name not in self.tensors:
             files = {file for file, _ in self.origins.values()}
-            raise IrisError(f"{files.pop() if len(files) == 1 else self.path} lacks the tensor {name}; {AGAIN}")
+            raise IrisError(f"{files.pop() if len(files) == 1 else self.path} lacks the tensor {name}; {OTHER}")
         tensor, where = self.tensors[name], "{}: the tensor {}".format(*self.origins[name])
         if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
-            raise IrisError(f"{where} is {list(tensor.shape)}, but {self.basis} implies {list(shape)}; {AGAIN}")
+            raise IrisError(f"{where} is {list(tensor.shape)}, but {self.basis} implies {list(shape)}; {OTHER}")
         self.unused.discard(name)
         if isinstance(tensor, Packed):
             return tensor if tensor.shape == shape else tensor.float().view(shape)
@@ -93,8 +93,11 @@ class Checkpoint:
         return {name.removesuffix(".weight"): tuple(tensor.shape) for name, tensor in weights if tensor.ndim == 2}
 
     def finish(self, *unneeded: str) -> None:
-        """Refuse tensors that nothing took, apart from those with these prefixes: they would belong in the result."""
+        """Refuse tensors that nothing took, apart from those with these prefixes: they would belong in the result.
+
+        A name without a dot is in no layer. It is a note that the saving program left, such as `alphas_cumprod`.
+        """
         for name in sorted(self.unused):
-            if not name.startswith(unneeded):
+            if "." in name and not name.startswith(unneeded):
                 file, theirs = self.origins[name]
-                raise IrisError(f"{file} holds the tensor {theirs}, which {self.basis} doesn't imply; {AGAIN}")
+                raise IrisError(f"{file} holds the tensor {theirs}, which {self.basis} doesn't imply; {OTHER}")

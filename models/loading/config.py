@@ -7,7 +7,8 @@ from typing import Any
 
 from iris_cli.errors import IrisError, first_line
 
-AGAIN = "download or copy the model again"
+AGAIN = "download or copy the model again"  # for a file that is missing or cut short
+OTHER = "use files made for one of `iris models`"  # for a whole file, which would arrive the same a second time
 
 
 class Config:
@@ -19,7 +20,7 @@ class Config:
         except (OSError, ValueError, RecursionError) as error:
             raise IrisError(f"can't read {path} ({first_line(error)}); {AGAIN}") from error
         if not isinstance(self.values, dict):
-            raise IrisError(f"{path} is not a JSON object; {AGAIN}")
+            raise IrisError(f"{path} is not a JSON object; {OTHER}")
 
     def get(self, key: str, default: Any = None) -> Any:
         """The value at a dotted key. A null counts as absent."""
@@ -34,7 +35,7 @@ class Config:
         return Config(self.path, self.get(key))
 
     def fault(self, key: str, wanted: str) -> IrisError:
-        return IrisError(f"{self.path}: {key} is {json.dumps(self.get(key))[:60]}, but Iris needs {wanted}; {AGAIN}")
+        return IrisError(f"{self.path}: {key} is {json.dumps(self.get(key))[:60]}, but Iris needs {wanted}; {OTHER}")
 
     def size(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, default)

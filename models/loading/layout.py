@@ -1,14 +1,18 @@
 """Which files a model is made of. This module doesn't import torch."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 
 from iris_cli.errors import IrisError, first_line
 from iris_cli.models.loading.config import AGAIN, Config
+from iris_cli.settings import flag
 
 INDEXES = ("model_index.json", "modular_model_index.json")
 SCHEDULER = "scheduler/scheduler_config.json"
 STEMS = {"transformer": "diffusion_pytorch_model", "text_encoder": "model", "vae": "diffusion_pytorch_model"}
+VARIANTS = ("", ".bf16", ".fp16")  # of a network's files, in the order of preference
+OWN_NAME = re.compile(r"(?!.*-\d+-of-\d+).*\.(safetensors|gguf)")  # of weights that are no shard
 
 
 def needed(parts: Collection[str]) -> list[str]:
@@ -52,20 +56,39 @@ def part_path(folder: Path, part: str) -> Path:
 
 
 def weight_files(folder: Path, part: str) -> list[Path]:
-    """A network's one file, or the shards that its index names."""
-    single = folder / f"{STEMS[part]}.safetensors"
-    index = single.with_suffix(".safetensors.index.json")
-    files = [single]
-    if index.is_file():
-        config = Config(index)
-        names = config.get("weight_map")
-        if not isinstance(names, dict) or not names or any(Path(str(name)).name != name for name in names.values()):
-            raise config.fault("weight_map", "the names of files in the same folder")
-        files = [folder / name for name in sorted(set(names.values()))]
+    """A network's shards or its one file: the first set that is whole, of the plain weights and then of a variant."""
+    stem, faults = STEMS[part], []
+    for variant in VARIANTS:
+        for name in (f"{stem}.safetensors.index{variant}.json", f"{stem}{variant}.safetensors.index.json"):
+            if (folder / name).is_file():
+                try:
+                    return _shards(folder / name)
+                except IrisError as error:  # an earlier upload may have left the index behind
+                    faults.append(error)
+        if (whole := folder / f"{stem}{variant}.safetensors").is_file():
+            return [whole]
+    raise faults[0] if faults else IrisError(f"{folder / stem}.safetensors is missing; {_remedy(folder, part)}")
+
+
+def _shards(index: Path) -> list[Path]:
+    config = Config(index)
+    names = config.get("weight_map")
+    if not isinstance(names, dict) or not names or any(Path(str(name)).name != name for name in names.values()):
+        raise config.fault("weight_map", "the names of files in the same folder")
+    files = [index.parent / name for name in sorted(set(names.values()))]
     for path in files:
         if not path.is_file():
             raise IrisError(f"{path} is missing; {AGAIN}")
     return files
+
+
+def _remedy(folder: Path, part: str) -> str:
+    """For a folder without weights under any usual name."""
+    if any(folder.glob("*.bin")):
+        return "Iris loads no .bin file, since a pickle can run any code, so use the model's safetensors"
+    if others := [path.name for path in sorted(folder.glob("*")) if OWN_NAME.fullmatch(path.name)]:
+        return f"to use the {others[0]} beside it, pass that with {flag(part)}"
+    return AGAIN
 
 
 def check_complete(folder: Path, parts: Collection[str]) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from iris_cli.errors import IrisError
+from iris_cli.models.loading.config import OTHER
 from iris_cli.models.loading.key_maps import KeyMap
 
 Values = dict[str, Any]
@@ -23,7 +24,7 @@ class Shapes:
     def size(self, module: str, axis: int = 0) -> int:
         shape = self.tensors.get(f"{module}.weight", ())
         if len(shape) <= axis or 0 in shape:
-            raise IrisError(f"{self.path} lacks a usable tensor for {module}; download or copy it again")
+            raise IrisError(f"{self.path} lacks a usable tensor for {module}; {OTHER}")
         return shape[axis]
 
     def count(self, prefix: str) -> int:
@@ -48,9 +49,10 @@ class NetworkKind:
     # The config that a single file lacks, from its shapes and the config of the network that it replaces, if any.
     config: Callable[[Shapes, Values], Values]
     key_map: Callable[[Shapes], KeyMap] = lambda _: {}
-    unused: tuple[str, ...] = ()  # tensors that some files carry for nothing
+    unused: tuple[str, ...] = ()  # how the names begin of tensors that some files carry for nothing
 
     def prefix(self, names: Iterable[str]) -> str | None:
         """None if the file holds no such network."""
-        found = (name.removesuffix(each) for name in names for each in self.anchors if f".{name}".endswith(f".{each}"))
+        ends = (name for name in names if name.endswith(self.anchors))
+        found = (name.removesuffix(each) for name in ends for each in self.anchors if f".{name}".endswith(f".{each}"))
         return next(found, None)

@@ -16,7 +16,8 @@ from iris_cli.kernels.weights import Matrix
 FP8 = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 FORMATS = {**FP8, torch.int8: "int8", torch.uint8: "nvfp4"}
 MARKED = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "int8_tensorwise": "int8", "nvfp4": "nvfp4"}
-UNNEEDED = ("input_scale", "scale_input", "scaled_fp8")  # for quantised activations, and a marker
+# For quantised activations, a marker, and ComfyUI's choice of attention kernel.
+UNNEEDED = ("input_scale", "scale_input", "scaled_fp8", "comfy_attention.config")
 UNKNOWN = ("pre_quant_scale", "weight_scale_inv", "qweight", "weight.absmax", "weight_packed")  # AWQ, bitsandbytes, ...
 PREFIX = re.compile(r"^(model\.)?(diffusion_model\.)?")
 REMEDY = "use a file in bf16, FP8, int8, NVFP4 or GGUF"

@@ -16,6 +16,11 @@ from iris_cli.models.loading.storage import Stored
 from iris_cli.settings import flag
 
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.\w+$")
+# What programs save beside a network, under these names whether or not the network has a prefix of its own.
+BESIDE = re.compile(
+    r"(text_encoders?(_\d)?|te\d?|clip(_\w)?|cond_stage_model|conditioner|vae|first_stage_model"
+    r"|model_sampling|scheduler|noise_scheduler|model_ema|ema|optimizer)\."
+)
 
 
 def misplaced(path: Path, names: Collection[str], wanted: str, kinds: Iterable[NetworkKind]) -> IrisError:
@@ -48,8 +53,13 @@ def extract(
             path, {name: tuple(each.shape) for name, each in tensors.items()}, stored.metadata, stored.tensors
         )
 
-    own = {name.removeprefix(prefix): tensor for name, tensor in stored.tensors.items() if name.startswith(prefix)}
-    own = {name: tensor for name, tensor in own.items() if name not in kind.unused}
+    others = tuple(found for other in kinds if len(found := other.prefix(stored.tensors) or "") > len(prefix))
+    names = (name.removeprefix(prefix) for name in stored.tensors if name.startswith(prefix))
+    own = {
+        name: stored.tensors[prefix + name]
+        for name in names
+        if not (name.startswith(kind.unused) or BESIDE.match(name) or (prefix + name).startswith(others))
+    }
     renamed = translate(own, kind.key_map(shapes(own)))
     found = {ours: (prefix + theirs, tensor) for ours, (theirs, tensor) in renamed.items()}
     return found, shapes({name: tensor for name, (_, tensor) in found.items()})

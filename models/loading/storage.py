@@ -21,6 +21,7 @@ DTYPES |= {
     f"{kind[0].upper()}{bits}": getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)
 }
 MAX_HEADER = 100_000_000  # bytes, as the format lays down
+MAX_SPARE = 16 << 20  # bytes of padding or of a signature. More is the sign of a download that resumed wrongly
 PAGING_FILE_TOO_SMALL = 1455  # Windows' error
 DECODING_METADATA = ("_quantization_metadata", "lora_adapter_metadata")  # the entries that change what tensors mean
 
@@ -60,10 +61,13 @@ def _read_safetensors(file: MappedFile) -> tuple[dict[str, torch.Tensor], dict[s
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise ValueError("its metadata is not text")
     tensors = {name: _tensor(file, data, name, header[name]) for name in sorted(header)}
-    for start, size in [*sorted(file.spans.values()), (len(file), 0)]:
-        if start != data:
-            raise ValueError("its tensors don't fill it exactly")
-        data += size
+    spare = len(file) - data - sum(size for _, size in file.spans.values())
+    if spare > MAX_SPARE:
+        raise ValueError(f"{spare} of its bytes belong to no tensor")
+    for start, size in sorted(span for span in file.spans.values() if span[1]):
+        if start < data:
+            raise ValueError("its tensors overlap")
+        data = start + size
     return tensors, metadata
 
 

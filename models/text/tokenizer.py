@@ -36,7 +36,8 @@ class Tokenizer:
         # One string, as in training: a prompt's leading newline merges with the template's.
         ids: list[int] = self.inner.encode(self.before + prompt + self.after, add_special_tokens=False).ids
         if max(self.pad, *ids) >= self.vocabulary:
-            raise IrisError(f"{self.name} has more tokens than the text encoder's {self.vocabulary}; {AGAIN}")
+            remedy = "use this model's own tokenizer"
+            raise IrisError(f"{self.name} has more tokens than the text encoder's {self.vocabulary}; {remedy}")
         if len(ids) > self.limit:
             raise UsageError(f"the prompt is {len(ids)} tokens and this model's limit is {self.limit}; shorten it")
         return ids

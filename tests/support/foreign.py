@@ -35,6 +35,25 @@ BFL = [
     (r"linear_in", "0"),
     (r"linear_out", "2"),
 ]
+BFL_FLUX3 = [
+    (r"^x_embedders", "emb_in"),
+    (r"^context_embedder", "txt_in"),
+    (r"^timestep_embedder", "time_in"),
+    (r"^target_timestep_embedder", "ref_time_in"),
+    (r"linear_1", "in_layer"),
+    (r"linear_2", "out_layer"),
+    (r"(modulations\.\w+)\.linear", r"\1.lin"),
+    (r"^proj_out", "final_layer.image.linear"),
+    (r"^norm_out.linear", "final_layer.image.adaLN_modulation.1"),
+    (r"^mode_blocks", "content_mode_blocks"),
+    (r"^single_transformer_blocks", "single_blocks"),
+    (r"attn.norm_q.weight", "norm.query_norm.scale"),
+    (r"attn.norm_k.weight", "norm.key_norm.scale"),
+    (r"attn.to_([qkv])\b", r"\1_proj"),
+    (r"attn.to_out.0", "attn_out"),
+    (r"ff.linear_", "mlp_"),
+]
+COMFY_FLUX3 = [*BFL_FLUX3, (r"[qkv]_proj", "qkv")]
 COMFY_ZIMAGE = [
     (r"^all_(\w+)\.2-1", r"\1"),
     (r"to_[qkv]\b", "qkv"),
@@ -97,7 +116,7 @@ def _sources(names, rules):
 
 
 def _adjusted(name, tensor, rules):
-    if rules is BFL and name.startswith("final_layer.adaLN"):
+    if rules in (BFL, BFL_FLUX3, COMFY_FLUX3) and re.match(r"final_layer.*adaLN", name):
         return tensor.roll(len(tensor) // 2, 0)
     return tensor[..., None, None] if rules is LDM and tensor.ndim == 2 else tensor
 

@@ -1,7 +1,7 @@
 """FLUX.2 klein: its models on the hub, its recipe, and how its files are recognised."""
 
 from iris_cli.errors import IrisError
-from iris_cli.models.families.family import Family, HubModel, Recipe
+from iris_cli.models.families.family import Family, HubModel, Need, Recipe, flux2_vae
 from iris_cli.models.loading import layout
 from iris_cli.models.loading.config import Config
 from iris_cli.models.loading.key_maps import KeyMap, key_map
@@ -73,6 +73,11 @@ def _config(shapes: Shapes, known: Values) -> Values:
     }
 
 
+def _needs(config: Values) -> dict[str, Need]:
+    text = {"model_type": "qwen3", "hidden_size": config["joint_attention_dim"] // 3}
+    return {"text_encoder": Need(text, r"qwen3[48]b"), "vae": flux2_vae(config)}
+
+
 FAMILY = Family(
     title="FLUX.2 klein",
     model_class=f"{__name__}.model:Klein",
@@ -94,6 +99,7 @@ FAMILY = Family(
     ),
     text_encoder=QWEN3,
     vae=FLUX_VAE,
+    needs=_needs,
     width=lambda shapes: LARGE if shapes.size("x_embedder") == LARGE else SMALL,
     folder_is_distilled=lambda folder: bool(Config(layout.index_file(folder)).get("is_distilled")),
 )

@@ -66,6 +66,8 @@ def single_table(d: int, mlp: int, head: int) -> Table:
 
 
 class Klein(Model):
+    lone_reference_pixels = 2024 * 2024  # its maker's limit
+
     def __init__(self, sources: Sources) -> None:
         super().__init__(sources)
         self.text, self.vae = Qwen3(self.parts["text_encoder"], TAPS), FluxVae(self.parts["vae"])

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from iris_cli.models.families.family import Family, HubModel, Recipe
+from iris_cli.models.families.family import Family, HubModel, Need, Recipe
 from iris_cli.models.loading import layout
 from iris_cli.models.loading.config import Config
 from iris_cli.models.loading.key_maps import KeyMap, key_map
@@ -43,6 +43,14 @@ def _config(shapes: Shapes, known: Values) -> Values:
     }
 
 
+def _needs(config: Values) -> dict[str, Need]:
+    vae = {"_class_name": "AutoencoderKL", "latent_channels": config["in_channels"]}
+    return {
+        "text_encoder": Need({"model_type": "qwen3", "hidden_size": config["cap_feat_dim"]}, r"qwen34b"),
+        "vae": Need(vae, r"(flux1?|zimage(turbo)?)?ae|(flux1?|zimage(turbo)?)vae"),
+    }
+
+
 def _is_distilled(folder: Path) -> bool | None:
     """The published folders differ only in their scheduler's shift. Any other shift is somebody's taste."""
     path = folder / layout.SCHEDULER
@@ -63,10 +71,11 @@ FAMILY = Family(
     distilled=TURBO,
     base=BASE,
     transformer=NetworkKind(
-        "Z-Image transformer", "transformer", ("cap_pad_token",), _config, _names, unused=("norm_final.weight",)
+        "Z-Image transformer", "transformer", ("cap_pad_token",), _config, _names, unused=("norm_final.",)
     ),
     text_encoder=QWEN3,
     vae=FLUX_VAE,
+    needs=_needs,
     folder_is_distilled=_is_distilled,
     max_references=0,
 )

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from iris_cli import IrisError, Notice, Pipeline
 from iris_cli.models.families.model import open_model
+from iris_cli.models.loading import layout
 
 
 @pytest.mark.parametrize(
@@ -24,7 +25,8 @@ from iris_cli.models.families.model import open_model
 )
 def test_a_mismatched_tensor_is_named(iris, spare, change, words):
     rewrite(spare / TRANSFORMER, change)
-    iris("-d", spare, "-p", "a cat").refused(1, TRANSFORMER, *words)
+    (done := iris("-d", spare, "-p", "a cat")).refused(1, TRANSFORMER, *words)
+    assert "download" not in done.err
 
 
 @pytest.mark.parametrize(
@@ -60,7 +62,44 @@ def test_a_config_that_would_be_computed_wrongly_is_refused(iris, spare, name, c
 
 def test_an_index_cannot_name_files_elsewhere(iris, spare):
     (spare / f"{TRANSFORMER}.index.json").write_text(json.dumps({"weight_map": {KEY: "../vae/x.safetensors"}}))
+    (spare / TRANSFORMER).unlink()
     iris("-d", spare, "-p", "a cat").refused(1, "weight_map")
+
+
+@pytest.mark.parametrize(
+    ("files", "indexes", "chosen"),
+    [
+        ([".bf16", ".fp16"], {}, [".bf16"]),
+        ([".fp16"], {}, [".fp16"]),
+        (["", ".bf16"], {}, [""]),
+        (["", "-1-of-2"], {".safetensors.index": ["-1-of-2", "-2-of-2"]}, [""]),
+        ([".fp16"], {".safetensors.index": ["-1-of-1"]}, [".fp16"]),
+        (["", "-1-of-1"], {".safetensors.index": ["-1-of-1"]}, ["-1-of-1"]),
+        ([".fp16-1-of-1"], {".safetensors.index.fp16": [".fp16-1-of-1"]}, [".fp16-1-of-1"]),
+        (["-1-of-1.bf16"], {".bf16.safetensors.index": ["-1-of-1.bf16"]}, ["-1-of-1.bf16"]),
+    ],
+)
+def test_the_first_whole_set_of_weights_is_used(tmp_path, files, indexes, chosen):
+    for name in files:
+        (tmp_path / f"model{name}.safetensors").touch()
+    for name, shards in indexes.items():
+        listed = {each: f"model{each}.safetensors" for each in shards}
+        (tmp_path / f"model{name}.json").write_text(json.dumps({"weight_map": listed}))
+    assert layout.weight_files(tmp_path, "text_encoder") == [tmp_path / f"model{name}.safetensors" for name in chosen]
+
+
+def test_a_folder_of_variants_with_bytes_to_spare(spare, exact):
+    for path in list(spare.glob("*/*.safetensors")):
+        with path.rename(path.with_suffix(".bf16.safetensors")).open("ab") as file:
+            file.write(b"signed\n")
+    assert Pipeline(spare).origin.fingerprint == exact.origin.fingerprint
+
+
+@pytest.mark.parametrize(("name", "remedy"), [("model.bin", "pickle"), ("mine.gguf", "--transformer"), ("x", "again")])
+def test_the_remedy_for_a_folder_without_weights(tmp_path, name, remedy):
+    (tmp_path / name).touch()
+    with pytest.raises(IrisError, match=remedy):
+        layout.weight_files(tmp_path, "transformer")
 
 
 @pytest.mark.parametrize("name", [TRANSFORMER, "vae/diffusion_pytorch_model.safetensors"])

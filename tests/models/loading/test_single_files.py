@@ -13,7 +13,7 @@ import pytest
 import torch
 from checkpoints import GGUF_TYPES, RULES, draw, equivalent, key_list, mixed_types, write_hollow
 from diffusers.loaders import single_file_utils as converters
-from foreign import BFL, COMFY_ZIMAGE, LDM, LLAMA_CPP
+from foreign import BFL, BFL_FLUX3, COMFY_FLUX3, COMFY_ZIMAGE, LDM, LLAMA_CPP
 from helpers import BACKENDS, SHARED, needs_shared, photo, pixels
 from hypothesis import given
 from hypothesis import strategies as st
@@ -69,6 +69,32 @@ def test_plain_single_files(made, family):
     foreign.write({prefix + name: each for prefix, own in prefixes for name, each in own.items()}, "all.safetensors")
     bare = shutil.copytree(folder, "bare", ignore=shutil.ignore_patterns("*.safetensors"))
     assert draw(bare, init=init, **dict.fromkeys(foreign.STEMS, "all.safetensors")) == want
+
+    prefixes = ("", transformer), ("qwen.", text), ("vae.", vae), ("text_encoders.t5xxl.", {"a.weight": torch.ones(1)})
+    strays = {"model_sampling.sigmas": torch.ones(9), "alphas_cumprod": torch.ones(9)}
+    foreign.write(strays | {prefix + name: each for prefix, own in prefixes for name, each in own.items()}, "bare.sft")
+    assert draw(bare, init=init, **dict.fromkeys(foreign.STEMS, "bare.sft")) == want
+
+
+@pytest.mark.parametrize("distilled", [True, False])
+def test_diffusers_reads_the_flux3_test_files_as_we_mean_them(made, distilled):
+    tensors = foreign.read(made("flux3", distilled)[0], "transformer")
+    back = converters.convert_flux3_transformer_checkpoint_to_diffusers(foreign.convert(tensors, BFL_FLUX3))
+    torch.testing.assert_close(back, tensors, rtol=0, atol=0)
+
+
+def test_flux3_from_its_comfyui_files_alone(made):
+    folder = made("flux3")[0]
+    original = foreign.read(folder, "transformer")
+    stored, values = foreign.quantize_all(foreign.convert(original, COMFY_FLUX3), ["convrot"])
+    stored["single_blocks.0.comfy_attention.config"] = foreign.marker(attention="comfy_kitchen_int8")
+    stored["repa_projectors.0.weight"] = torch.ones(2, 2)
+    want = draw(equivalent(folder, "transformer", foreign.convert_back(values, original, COMFY_FLUX3)))
+    bare = shutil.copytree(folder, Path("bare"), ignore=shutil.ignore_patterns("*.safetensors"))
+    for part in ("transformer", "text_encoder"):
+        (bare / part / "config.json").write_text("{}")
+    files = {"text_encoder": folder / "text_encoder/model.safetensors", "vae": folder / "vae"}
+    assert psnr(draw(bare, transformer=foreign.write(stored, "int8.safetensors"), **files), want) >= 60
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
