@@ -2,11 +2,12 @@
 
 import hashlib
 import os
+import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field
 from functools import cached_property
-from typing import IO, TYPE_CHECKING, Any, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, TypeAlias, cast
 
 from iris_cli import tags
 from iris_cli.errors import UsageError
@@ -14,6 +15,7 @@ from iris_cli.settings import (
     Choice,
     File,
     Files,
+    Kind,
     Levels,
     Names,
     Number,
@@ -50,7 +52,7 @@ class InputFile:
 Picture: TypeAlias = "str | os.PathLike[str] | InputFile | Image"
 
 SCHEDULES = ("linear", "power", "sigmoid", "flowmatch")
-MIN_SIDE, MAX_SIDE = 64, 4096
+MIN_SIDE, MAX_SIDE, MAX_UPSCALED = 64, 4096, 8192
 MAX_SEED = 2**63 - 1
 MAX_PROMPT = 100_000  # characters
 MAX_INPUTS, MAX_LORAS = 16, 32
@@ -65,6 +67,22 @@ SAMPLER = Choice(
     "er-sde",
     aliases={"eulerancestral": "euler-a", "dpm++2m": "dpmpp-2m"},
 )
+
+
+class Margins(Kind):
+    metavar = "PX|L,T,R,B"
+    wanted = f"1 to {MAX_SIDE} pixels for every side, or four numbers for the left, top, right and bottom"
+
+    def parse(self, text: str) -> tuple[int, ...]:
+        return tuple(map(int, re.split(r"\s*[,;\s]\s*", text.strip(" [](),"))))
+
+    def convert(self, value: Any) -> Any:
+        sides = value if isinstance(value := super().convert(value), list | tuple) else [value]
+        return tuple(map(super().convert, sides)) * (4 if len(sides) == 1 else 1)
+
+    def accepts(self, value: object) -> bool:
+        whole = Whole(0, MAX_SIDE).accepts
+        return isinstance(value, tuple) and len(value) == 4 and all(map(whole, value)) and any(value)
 
 
 @dataclass(frozen=True)
@@ -146,14 +164,32 @@ class Request:
     inputs: Sequence[Picture] = setting(
         (), Files("IMAGE", MAX_INPUTS), EDITING, "A reference picture to edit or combine; repeatable.", "-i", "--input"
     )
+    reference_size: int | None = setting(
+        None, SIDE, EDITING, "Scale references down to the area of a square of this side. [the model's limit]"
+    )
     init: "Picture | None" = setting(None, PICTURE, EDITING, "A picture to start from (img2img).")
     strength: float | None = setting(
         None,
         Number(0, 1, "S"),
         EDITING,
-        "The noise level to start at: 0 keeps --init, 1 ignores it. [0.75; 1 with a mask]",
+        "The noise level to start at: 0 keeps --init, 1 ignores it. [0.75; 1 with a mask; 0 with --upscale]",
     )
     mask: "Picture | None" = setting(None, PICTURE, EDITING, "Repaint --init only where this is white (inpainting).")
+    mask_invert: bool = setting(False, Switch(), EDITING, "Repaint where the mask is black.")
+    mask_blur: float | None = setting(None, Number(0, 256, "PX"), EDITING, "Soften the mask by a Gaussian blur.")
+    mask_crop: int | None = setting(
+        None,
+        Whole(0, MAX_SIDE),
+        EDITING,
+        "Draw only the mask's box and this many pixels around it, at the model's own size.",
+    )
+    outpaint: int | Sequence[int] | None = setting(None, Margins(), EDITING, "Extend --init by so many pixels.")
+    upscale: float | None = setting(
+        None, Number(1, 16, "F"), EDITING, "Enlarge the image, or --init, by this factor, and add detail in tiles."
+    )
+    upscale_strength: float | None = setting(
+        None, Number(0, 1, "S"), EDITING, "The noise level that --upscale starts at; 0 only resamples. [0.35]"
+    )
     circular_x: bool = setting(False, Switch(), TILING, "Make the left and right edges meet.")
     circular_y: bool = setting(False, Switch(), TILING, "Make the top and bottom edges meet.")
     vae_tiling: bool = setting(False, Switch(), TILING, "Encode and decode in tiles, in less memory. [above 2048x2048]")
@@ -165,6 +201,7 @@ class Request:
         "What the file carries: all settings, only the mark that it is generated, or none. [all]",
         recorded=False,
     )
+    quality: int | None = setting(None, Whole(1, 100), OUTPUT, "Of a JPEG or WebP file, {}. [95]", recorded=False)
     circular: InitVar[bool] = field(default=False, kw_only=True)
 
     def __post_init__(self, circular: bool) -> None:
@@ -194,16 +231,50 @@ class Request:
         ):
             if wrong:
                 raise UsageError(f"{message}; leave out one of the two")
-        for name in ("strength", "mask"):
-            if self.init is None and getattr(self, name) is not None:
-                raise UsageError(f"{flag(name)} needs a picture to start from; add --init IMAGE")
-        if self.variation_seed is not None and self.variation is None:
-            raise UsageError("--variation-seed needs a share of its noise to blend in; add --variation 0.2 or so")
+        self._check_editing()
+
+    def _check_editing(self) -> None:
+        for name, (others, lack) in NEEDS.items():
+            if getattr(self, name) is not getattr(Request, name) and all(
+                getattr(self, each) is None for each in others
+            ):
+                raise UsageError(f"{flag(name)} needs {lack}")
+        if self.upscale and (self.mask is not None or self.outpaint):
+            raise UsageError(
+                "--upscale would change the pixels that a mask or --outpaint keeps; upscale the result next"
+            )
+        if self.upscale and self.inputs and self.keeps_picture:
+            raise UsageError(
+                "an upscale of --init looks at no references; leave out -i, or add --strength to edit first"
+            )
+        if self.outpaint and self.strength == 0:
+            raise UsageError("--strength 0 would leave the border of --outpaint unpainted; leave it out")
 
     @property
     def keeps_picture(self) -> bool:
-        """Whether the result is `init` itself, but for what a mask repaints."""
-        return self.mask is not None or self.strength == 0
+        """Whether the result is `init` itself, but for what is repainted, added or upscaled."""
+        enlarges = self.init is not None and self.upscale is not None and self.strength is None
+        return self.mask is not None or self.outpaint is not None or self.strength == 0 or enlarges
+
+    @property
+    def wraps(self) -> tuple[bool, bool]:
+        return self.circular_x, self.circular_y
+
+    @property
+    def margins(self) -> tuple[int, int, int, int] | None:
+        """Those of `outpaint`: left, top, right and bottom."""
+        return cast("tuple[int, int, int, int] | None", self.outpaint)
+
+    def enlarged(self, size: tuple[int, int]) -> tuple[int, int]:
+        """That size after `outpaint` or `upscale`."""
+        (left, top, right, bottom), factor = self.margins or (0, 0, 0, 0), self.upscale or 1
+        return round(factor * (left + size[0] + right)), round(factor * (top + size[1] + bottom))
+
+    @property
+    def result_size(self) -> tuple[int, int]:
+        """The image's size, of a request that has its width and height."""
+        assert self.width and self.height
+        return self.enlarged((self.width, self.height))
 
     @property
     def text(self) -> str:
@@ -224,6 +295,15 @@ class Request:
 
 
 SETTINGS = declared(Request)
+# Each of these has no effect without one of the others that it lists.
+NEEDS = {
+    **dict.fromkeys(("strength", "mask", "outpaint"), (("init",), "a picture to start from; add --init IMAGE")),
+    "mask_invert": (("mask",), "a mask; add --mask IMAGE"),
+    **dict.fromkeys(("mask_blur", "mask_crop"), (("mask", "outpaint"), "a mask; add --mask IMAGE or --outpaint PX")),
+    "upscale_strength": (("upscale",), "a factor to enlarge by; add --upscale 2 or so"),
+    "variation_seed": (("variation",), "a share of its noise to blend in; add --variation 0.2 or so"),
+}
+PICTURE_SETTINGS = ("init", "strength", "mask", "mask_invert", "mask_blur", "mask_crop", "outpaint")
 FILES = [name for name, each in SETTINGS.items() if isinstance(each.kind, File)]
 # Switches that stand for values of other settings, wherever people write settings. `override` spells them out.
 SHORTHANDS = {

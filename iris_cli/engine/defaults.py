@@ -8,6 +8,8 @@ from iris_cli.models.families.model import Model
 from iris_cli.models.sampling.samplers import SAMPLERS
 from iris_cli.request import Request, random_seed
 
+UPSCALE_STRENGTH = 0.35
+
 
 def settle(model: Model, request: Request) -> Request:
     """The request with nothing left open but its size and tiling, which need its pictures."""
@@ -36,7 +38,9 @@ def settle(model: Model, request: Request) -> Request:
 
     strength = request.strength
     if request.init is not None and strength is None:
-        strength = 0.75 if request.mask is None and request.sigmas is None else 1.0
+        strength = 0.0 if request.upscale else 1.0 if request.keeps_picture or request.sigmas else 0.75
+    if request.upscale and request.upscale_strength is None:
+        request = replace(request, upscale_strength=UPSCALE_STRENGTH)
     seed = random_seed() if request.seed in (None, -1) else request.seed
     return replace(request, steps=steps, guidance=guidance, shift=shift, strength=strength, seed=seed)
 

@@ -1,6 +1,7 @@
 """The phases of one image on the device. Where memory runs out, a phase goes on from where it was, in less."""
 
 import gc
+import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -8,6 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 
 from iris_cli.engine.placement import Placement
@@ -18,6 +20,7 @@ from iris_cli.images.canvas import Canvas
 from iris_cli.kernels.backends.reference import TorchOps
 from iris_cli.kernels.contract import F32, FLAT, Ops, Tensor, Wrap
 from iris_cli.kernels.runtime.device import is_out_of_memory
+from iris_cli.models.families.stages import Workload
 from iris_cli.models.loading.checkpoint import Layer, Weights
 from iris_cli.models.sampling import circular, noise, schedules
 from iris_cli.models.sampling.flow import Flow, Latent, Mask, guided
@@ -27,17 +30,42 @@ from iris_cli.request import Request
 
 T = TypeVar("T")
 HOST_TILE = 512
+Previews = bool | Callable[[], bool]  # after every step, or after those at which a function asks for one
+
+
+def host_ops() -> Ops:
+    return TorchOps(torch.device("cpu"), F32)
 
 
 class Generation:
-    def __init__(self, placement: Placement, request: Request, canvas: Canvas, timeline: Timeline) -> None:
+    """One pass over a canvas, which the networks see whole. `Upscaling` shows it to them in tiles."""
+
+    def __init__(
+        self, placement: Placement, request: Request, canvas: Canvas, timeline: Timeline, previews: Previews
+    ) -> None:
         """The request leaves nothing open."""
         self.placement, self.request, self.canvas, self.timeline = placement, request, canvas, timeline
-        self.model, self.ops = placement.model, placement.ops
-        self.wrap = Wrap(request.circular_y, request.circular_x)
+        self.model, self.ops, self.previews = placement.model, placement.ops, previews
+        self.home = self.ops  # where the canvas's latents are
+        self.wrap, self.strength = Wrap(*canvas.circular[::-1]), request.strength
         self.cols, self.rows = (side // self.model.vae.patch for side in canvas.padded_size)
+        self.grid = self.rows, self.cols, self.wrap  # what the transformer sees at a time
+        self.pieces = self.vae_pieces = 1  # how many of those make up the canvas, and how many of the VAE's
         self.transformer: Weights | None = None  # these two are let go of when memory runs out
         self.predictors: dict[Conditioning, Predict] = {}
+
+    def workload(self, text_tokens: int, prompts: int) -> Workload:
+        pixels, areas = math.prod(self.canvas.padded_size), [math.prod(each.size) for each in self.canvas.references]
+        return Workload(
+            text_tokens=text_tokens,
+            tokens=(pixels + sum(areas)) // self.model.vae.patch**2,
+            pixels=pixels,
+            encoded_pixels=max([*areas, pixels * (self.canvas.init is not None)]),
+            references=bool(areas),
+            passes=prompts,
+            tile=self.request.vae_tile_size,
+            previews=self.previews is True,
+        )
 
     def _retry(self, work: Callable[[], T]) -> T:
         blocks_done = self.timeline.done
@@ -85,60 +113,48 @@ class Generation:
 
     def encode_pictures(self) -> tuple[list[Tensor], Tensor | None]:
         """The latents of the references, and of the picture to start from."""
-        vae, canvas = self.model.vae, self.canvas
-        pictures = [(image, FLAT) for image in canvas.references] + [(canvas.init, self.wrap)] * (
-            canvas.init is not None
-        )
-
-        def latent(ops: Ops, image: Image.Image | None, wrap: Wrap) -> Tensor:
-            encoder, tile = self._enter("encoder"), self.placement.plan.tiles["encoder"]
-            x = vae.encode(ops, encoder, ops.upload(torch.from_numpy(np.array(image)) / 127.5 - 1), wrap, tile)
-            if ops.overflowed(x.flatten(0, 1)):
-                raise FloatingPointError
-            return x
+        canvas = self.canvas
+        pictures = [(image, FLAT) for image in canvas.references] + ([(canvas.init, self.wrap)] if canvas.init else [])
 
         def encode(ops: Ops) -> list[Tensor]:
-            self.timeline.phase("encode", len(pictures) * len(vae.encoder.blocks))
-            return self._retry(lambda: [latent(ops, *each) for each in pictures])
+            self.timeline.phase("encode", len(pictures) * self.vae_pieces * len(self.model.vae.encoder.blocks))
+            return self._retry(
+                lambda: [self._latent(ops, torch.from_numpy(np.array(image)), wrap) for image, wrap in pictures]
+            )
 
         latents = self._in_range("encoder", encode) if pictures else []
         return latents[: len(canvas.references)], None if canvas.init is None else latents[-1].flatten(0, 1)
 
-    def denoise(
-        self, texts: Callable[[], list[Tensor]], references: list[Tensor], clean: Tensor | None, previews: bool
-    ) -> Tensor:
-        return self._in_range("transformer", lambda ops: self._denoise(ops, texts, references, clean, previews))
+    def _latent(self, ops: Ops, pixels: Tensor, wrap: Wrap) -> Tensor:
+        encoder, tile = self._enter("encoder"), self.placement.plan.tiles["encoder"]
+        x = self.model.vae.encode(ops, encoder, ops.upload(pixels / 127.5 - 1), wrap, tile)
+        if ops.overflowed(x.flatten(0, 1)):
+            raise FloatingPointError
+        return x
+
+    def denoise(self, texts: Callable[[], list[Tensor]], references: list[Tensor], clean: Tensor | None) -> Tensor:
+        return self._in_range("transformer", lambda ops: self._denoise(ops, texts, references, clean))
 
     def _denoise(
-        self,
-        ops: Ops,
-        texts: Callable[[], list[Tensor]],
-        references: list[Tensor],
-        clean: Tensor | None,
-        previews: bool,
+        self, ops: Ops, texts: Callable[[], list[Tensor]], references: list[Tensor], clean: Tensor | None
     ) -> Tensor:
         timeline, guidance, sampler = self.timeline, self.request.guidance, SAMPLERS[self.request.sampler]
         assert guidance is not None
-        sigmas = self._sigmas()
-        steps, blocks = len(sigmas) - 1, (1 + (guidance != 1)) * len(self.placement.networks["transformer"].blocks)
+        sigmas, passes = self._sigmas(), self.pieces * (1 + (guidance != 1))
+        steps, blocks = len(sigmas) - 1, passes * len(self.placement.networks["transformer"].blocks)
         timeline.steps = 0
         timeline.phase("denoise", blocks * (sampler.predictions if steps > 1 else 1), steps)
 
         def conditionings() -> list[Conditioning]:
             enter = partial(self.placement.enter, timeline=timeline)
             refined = [self.model.refine_text(ops, enter, text) for text in texts()]
-            return [Conditioning(text, self.rows, self.cols, self.wrap, references) for text in refined]
-
-        def preview(flow: Flow) -> Image.Image:
-            return self.canvas.preview(
-                self._picture(self.placement.enter("decoder", timeline, beside=True), flow.estimate())
-            )
+            return [Conditioning(text, *self.grid, references) for text in refined]
 
         def on_step(flow: Flow) -> None:
-            if previews and timeline.steps + 1 < steps:
+            if timeline.steps + 1 < steps and (self.previews() if callable(self.previews) else self.previews):
                 image = None
                 with suppress(FloatingPointError):  # going on in f32 would make the picture depend on its previews
-                    image = self._retry(partial(preview, flow))
+                    image = self._retry(partial(self._preview, flow))
                 if image is not None:
                     timeline.emit(Preview(timeline.steps + 1, image))
             timeline.step(steps)
@@ -146,30 +162,39 @@ class Generation:
                 timeline.total = blocks
 
         start, mask = self._retry(lambda: self._start(clean, sigmas[0]))
-        predict = guided(partial(self._denoiser, ops), self._retry(conditionings), guidance)
-        flow = Flow(self.ops, predict, lambda n: self._retry(partial(self._noise, n)), mask, on_step, self._retry)
+        predict = self._velocity(ops, self._retry(conditionings), guidance)
+        flow = Flow(self.home, predict, lambda n: self._retry(partial(self._noise, n)), mask, on_step, self._retry)
         ((_, latent),) = sampler.run(flow, start, sigmas).terms
         self.transformer, self.predictors = None, {}
         return latent
 
-    def _denoiser(
+    def _preview(self, flow: Flow) -> Image.Image:
+        """The plan has room for regular previews. For an occasional one, the transformer may have to make way."""
+        beside = self.previews is True or self.placement.plan.resident
+        if not beside:
+            self.transformer, self.predictors = None, {}
+        decoder = self.placement.enter("decoder", self.timeline, beside=beside)
+        return self.canvas.preview(self._picture(decoder, flow.estimate()))
+
+    def _velocity(
+        self, ops: Ops, conditionings: list[Conditioning], scale: float
+    ) -> Callable[[Tensor, float, float], Latent]:
+        """It retries by itself, so that a sampler keeps its history."""
+        return guided(lambda *given: self._retry(partial(self._passes, ops, *given)), conditionings, scale)
+
+    def _passes(
         self, ops: Ops, inputs: Sequence[tuple[Tensor, Conditioning]], sigma: float, target: float
     ) -> list[Tensor]:
-        """It retries by itself, so that a sampler keeps its history."""
-
-        def run() -> list[Tensor]:
-            self.transformer = weights = self.transformer or self.placement.enter("transformer", self.timeline)
-            for _, each in inputs:
-                if each not in self.predictors:
-                    flat = partial(self.model.predictor, ops, weights.stem)
-                    self.predictors[each] = circular.predictor(ops, flat, each)
-            passes = [self.predictors[each](latent, sigma, target) for latent, each in inputs]
-            velocities = run_passes(passes, self.timeline.watch(weights, len(passes)).blocks)
-            if any(map(ops.overflowed, velocities)):
-                raise FloatingPointError
-            return velocities
-
-        return self._retry(run)
+        self.transformer = weights = self.transformer or self.placement.enter("transformer", self.timeline)
+        for _, each in inputs:
+            if each not in self.predictors:
+                flat = partial(self.model.predictor, ops, weights.stem)
+                self.predictors[each] = circular.predictor(ops, flat, each)
+        passes = [self.predictors[each](latent, sigma, target) for latent, each in inputs]
+        velocities = run_passes(passes, self.timeline.watch(weights, len(passes)).blocks)
+        if any(map(ops.overflowed, velocities)):
+            raise FloatingPointError
+        return velocities
 
     def _sigmas(self) -> list[float]:
         request = self.request
@@ -177,52 +202,58 @@ class Generation:
         if request.sigmas:
             sigmas = [*request.sigmas, 0.0]
         else:
-            tokens = self.rows * self.cols
+            tokens = self.grid[0] * self.grid[1]
             sigmas = schedules.sigmas(request.schedule, request.steps, tokens, request.power_alpha, request.shift)
-        return list(dict.fromkeys((request.strength or 1) * sigma for sigma in sigmas))  # no step has a length of 0
+        return list(dict.fromkeys((self.strength or 1) * sigma for sigma in sigmas))  # no step has a length of 0
 
     def _noise(self, draw: int) -> Latent:
         """Draw 0 is the starting noise, and the others are a stochastic sampler's."""
         request, terms = self.request, []
         assert request.seed is not None
         for weight, seed in noise.blend(request.seed, request.variation_seed, request.variation):
-            seed = noise.derived_seed(seed, draw) if draw else seed
-            terms.append((weight, self.model.noise(self.ops, request.rng, seed, self.rows, self.cols).flatten(0, 1)))
+            values = self.model.noise(self.home, request.rng, self._seed(seed, draw), self.rows, self.cols)
+            terms.append((weight, values.flatten(0, 1)))
         return Latent(*terms)
 
+    def _seed(self, seed: int, draw: int) -> int:
+        return noise.derived_seed(seed, draw) if draw else seed
+
     def _start(self, clean: Tensor | None, sigma: float) -> tuple[Latent, Mask | None]:
-        first = self._noise(0).evaluate(self.ops)
+        first = self._noise(0).evaluate(self.home)
         start = Latent((sigma, first), *([] if clean is None else [(1 - sigma, clean)]))
-        start = Latent((1.0, start.evaluate(self.ops)))
+        start = Latent((1.0, start.evaluate(self.home)))
         if clean is None or self.canvas.mask is None:
             return start, None
         free = self.model.vae.latent_mask(torch.from_numpy(np.array(self.canvas.mask)) / 255)
-        return start, Mask(self.ops.upload(1 - free.flatten(0, 1), F32), clean, first)
+        return start, Mask(self.home.upload(1 - free.flatten(0, 1), F32), clean, first)
 
     def decode(self, latent: Tensor) -> Image.Image:
         return self._in_range("decoder", lambda _: self._decode(latent))
 
     def _decode(self, latent: Tensor) -> Image.Image:
         decoder = self.model.vae.decoder
-        self.timeline.phase("decode", len(decoder.blocks))
+        self.timeline.phase("decode", self.vae_pieces * len(decoder.blocks))
         try:
             return self._retry(lambda: self._picture(self._enter("decoder"), latent))
         except MemoryError:
             if self.placement.on_host:
                 raise
         self.timeline.emit(Notice("fallback", f"{self.ops.device} has no memory left, so the CPU decodes this image"))
-        host = TorchOps(torch.device("cpu"), F32)
+        host = host_ops()
 
         def placed(layer: Layer) -> Layer:
             return {name: host.place(weight) for name, weight in layer.items()}
 
         weights = Weights(placed(decoder.stem), [placed(block) for block in decoder.blocks])
-        return self._picture(weights, self.ops.device.download(latent), host)
+        return self._picture(weights, self.home.device.download(latent), host)
 
     def _picture(self, decoder: Weights, latent: Tensor, host: Ops | None = None) -> Image.Image:
-        ops = host or self.placement.stages["decoder"].ops
-        tile = HOST_TILE if host else self.placement.plan.tiles["decoder"]
-        pixels = ops.pixels(self.model.vae.decode(ops, decoder, latent.view(self.rows, self.cols, -1), self.wrap, tile))
+        pixels = self._pixels(decoder, latent.view(self.rows, self.cols, -1), self.wrap, host)
         image = Image.new("RGB", (pixels.shape[1], pixels.shape[0]), None)
         image.frombytes(pixels.data, "raw", "RGBX")
         return image
+
+    def _pixels(self, decoder: Weights, latent: Tensor, wrap: Wrap, host: Ops | None) -> NDArray[np.uint8]:
+        ops = host or self.placement.stages["decoder"].ops
+        tile = HOST_TILE if host else self.placement.plan.tiles["decoder"]
+        return ops.pixels(self.model.vae.decode(ops, decoder, latent, wrap, tile))

@@ -11,25 +11,28 @@ from PIL import Image
 
 from iris_cli.engine.callbacks import CallbackGuard
 from iris_cli.engine.defaults import settle
-from iris_cli.engine.generation import Generation
+from iris_cli.engine.generation import Generation, Previews
 from iris_cli.engine.memory_plan import GIB
 from iris_cli.engine.placement import Placement
 from iris_cli.engine.prompts import Prompts
+from iris_cli.engine.strict import strictly
 from iris_cli.engine.timeline import Timeline
+from iris_cli.engine.upscaling import Upscaling
 from iris_cli.errors import FatalError, IrisError, UsageError
 from iris_cli.events import Callback, Notice, ignore
 from iris_cli.files import expand_home
 from iris_cli.hub import assembly
 from iris_cli.hub.catalog import DEMO
 from iris_cli.images import format1, inputs, locations, metadata, saving
-from iris_cli.images.canvas import Canvas, Limits, make_canvas, output_size
-from iris_cli.images.pictures import check_files
+from iris_cli.images.canvas import Canvas, make_canvas, upscale_canvas, with_enlarged
+from iris_cli.images.pictures import Original, check_files
+from iris_cli.images.sizes import Limits, output_size
 from iris_cli.kernels.backends import DTYPE_NAMES, open_backend
 from iris_cli.kernels.contract import F32
 from iris_cli.kernels.runtime.device import is_out_of_memory
 from iris_cli.model_settings import ModelSettings, Name
 from iris_cli.models.families.model import open_model
-from iris_cli.models.families.stages import Workload
+from iris_cli.models.families.sources import Sources
 from iris_cli.models.loading.lora import LoraSet
 from iris_cli.models.loading.storage import digest
 from iris_cli.request import InputFile, Request
@@ -51,10 +54,13 @@ class Pipeline:
     def __init__(self, model: Name | None = None, *, on_event: Callback = ignore, **options: Any) -> None:
         """The options are the fields of `ModelSettings`."""
         self._settings, self._on_event, self._guard = ModelSettings(model, **options), on_event, CallbackGuard()
-        self._guard.run(lambda: self._open(self._settings, self._guard.wrap(on_event)))
+        self._guard.run(lambda: self._open(self._settings, self._wrap(on_event)))
+
+    def _wrap(self, on_event: Callback) -> Callback:
+        return self._guard.wrap(strictly(on_event) if self._settings.strict else on_event)
 
     def _open(self, settings: ModelSettings, on_event: Callback) -> None:
-        choice, limit = assembly.choose(settings), settings.max_memory
+        choice = assembly.choose(settings)
         self._paths = choice.paths
         self._ops = open_backend(
             settings.backend or "auto",
@@ -66,7 +72,8 @@ class Pipeline:
         )
         sources = assembly.assemble(choice, on_event)
         self._model = opened = open_model(sources)
-        self._placement = Placement(opened, self._ops, settings.mmap, None if limit is None else int(limit * GIB))
+        limit = None if settings.max_memory is None else int(settings.max_memory * GIB)
+        self._placement = Placement(opened, self._ops, settings.mmap, limit, strict=settings.strict)
         self._prompts = Prompts(opened, self._ops)
         self._coming: list[Request] = []
         self.set_loras(settings.lora)
@@ -77,6 +84,15 @@ class Pipeline:
         if opened.license_note and not settings.no_license_info:
             on_event(Notice("license", f"{sources.name} {opened.license_note}"))
 
+    @property
+    def sources(self) -> Sources:
+        """The files that it was opened from."""
+        return self._model.sources
+
+    def origin_with(self, loras: Sequence[str]) -> metadata.Origin:
+        """Its `origin` with these LoRAs in place of its own."""
+        return self._origin(self._read_loras(loras))
+
     def set_loras(self, loras: Sequence[Name]) -> None:
         """Use these LoRAs, each as `NAME[:SCALE]`, for requests that name none. The model's own weights stay loaded."""
         names = [os.fspath(each) for each in loras]
@@ -84,12 +100,17 @@ class Pipeline:
         self._own_loras, self._own_set, self.origin = names, laid, self._origin(laid)
         self._use(laid)
 
-    def generate(self, request: Request | str, on_event: Callback | None = None, *, previews: bool = False) -> Result:
-        """Make one image. `on_event` replaces the pipeline's own callback; each preview costs a decode."""
-        asked, emit = _as_request(request), self._guard.wrap(on_event or self._on_event)
+    def generate(
+        self, request: Request | str, on_event: Callback | None = None, *, previews: Previews = False
+    ) -> Result:
+        """Make one image. `on_event` replaces the pipeline's own callback.
+
+        Each preview costs a decode. `previews` may be a function, which is asked after each step whether to make one.
+        """
+        asked, emit = _as_request(request), self._wrap(on_event or self._on_event)
         return self._guard.run(lambda: self._attempt(asked, emit, previews))
 
-    def _attempt(self, request: Request, emit: Callback, previews: bool) -> Result:
+    def _attempt(self, request: Request, emit: Callback, previews: Previews) -> Result:
         try:
             with self._ops.device.active():
                 return self._generate(request, Timeline(self._ops, emit), previews)
@@ -175,9 +196,11 @@ class Pipeline:
                 )
 
     def _limits(self, request: Request) -> Limits:
-        return Limits(self._model.size, self._model.vae.patch, self._model.reference_pixels(len(request.inputs)))
+        model = self._model
+        references = model.reference_pixels(len(request.inputs))
+        return Limits(model.size, model.vae.patch, references, model.lone_reference_pixels)
 
-    def _generate(self, request: Request, timeline: Timeline, previews: bool) -> Result:
+    def _generate(self, request: Request, timeline: Timeline, previews: Previews) -> Result:
         coming, self._coming = self._coming, []
         request = self._settle(request)
         self._use(loras := self._loras_of(request))
@@ -185,42 +208,50 @@ class Pipeline:
         origin = self.origin if loras is self._own_set else self._origin(loras)
         check_files(request)
         loaded = inputs.load(request)  # once, so that the record's hashes are those of what is drawn from
-        canvas = make_canvas(loaded, self._limits(request), lambda text: timeline.emit(Notice("picture", text)))
-        loaded = _sized(loaded, canvas.size)
-        image = canvas.unchanged() if request.strength == 0 else self._draw(loaded, canvas, coming, timeline, previews)
+        canvas = make_canvas(loaded, self._limits(request), timeline.notify)
+        loaded = _sized(loaded, canvas.base_size)
+        image = self._image(loaded, canvas, coming, timeline, previews)
         record = metadata.describe(loaded, origin)
-        return Result(image, _sized(request, canvas.size), record, *timeline.finish(), saving.save_result)
+        return Result(image, _sized(request, canvas.base_size), record, *timeline.finish(), saving.save_result)
 
-    def _draw(
-        self, request: Request, canvas: Canvas, coming: list[Request], timeline: Timeline, previews: bool
+    def _image(
+        self, request: Request, canvas: Canvas, coming: list[Request], timeline: Timeline, previews: Previews
     ) -> Image.Image:
-        prompts, own = self._prompts, _prompts_of(request)
+        first = None if request.strength == 0 else Generation(self._placement, request, canvas, timeline, previews)
+        if request.upscale is None:
+            return self._draw(first, coming) if first else canvas.unchanged()
+
+        if self.sources.folder == DEMO and (request.upscale_strength or 0) > 0.2:
+            timeline.emit(
+                Notice("demo", "the demo draws an emoji anew in every tile, unless --upscale-strength is 0.2 or less")
+            )
+        larger = upscale_canvas(request, canvas, self._limits(request), timeline.notify)
+        second = Upscaling(self._placement, request, larger, timeline, previews)
+        picture = Original(self._draw(first, coming, then=second)) if first else canvas.original
+        assert picture
+        timeline.next_pass()
+        second.canvas = with_enlarged(larger, picture, redrawn=bool(request.upscale_strength))
+        return self._draw(second, coming) if second.canvas.init else second.canvas.unchanged()
+
+    def _draw(self, generation: Generation, coming: list[Request], then: Generation | None = None) -> Image.Image:
+        request, prompts = generation.request, self._prompts
+        own = _prompts_of(request)
         given = [prompts.read_embeddings(request.embeddings)] if isinstance(request.embeddings, InputFile) else []
         unseen = prompts.unseen(own)
 
         known = (prompts.kept.get(prompt, prompts.ahead.get(prompt, ())) for prompt in own)
-        pixels, areas = math.prod(canvas.padded_size), [math.prod(image.size) for image in canvas.references]
-        workload = Workload(
-            text_tokens=TEXT_ROWS * math.ceil(max(map(len, (*given, *unseen.values(), *known))) / TEXT_ROWS),
-            tokens=(pixels + sum(areas)) // self._model.vae.patch**2,
-            pixels=pixels,
-            encoded_pixels=max([*areas, pixels * (canvas.init is not None)]),
-            references=bool(areas),
-            passes=len(own) + len(given),
-            tile=request.vae_tile_size,
-            previews=previews,
-        )
+        text_tokens = TEXT_ROWS * math.ceil(max(map(len, (*given, *unseen.values(), *known))) / TEXT_ROWS)
+        workload = generation.workload(text_tokens, len(own) + len(given))
+        if then and then.strength:
+            self._placement.check([workload, then.workload(text_tokens, workload.passes)])
         skipped = ["text"] * (not unseen) + ["encoder"] * (not workload.encoded_pixels)
-        self._placement.begin(workload, skipped, request.steps or 0, timeline)
+        self._placement.begin(workload, skipped, generation.pieces * (request.steps or 0), generation.timeline)
 
-        generation = Generation(self._placement, request, canvas, timeline)
         if unseen:
             generation.encode_prompts(prompts, own, unseen, self._prompts_ahead(coming))
         references, clean = generation.encode_pictures()
-        latent = generation.denoise(
-            lambda: [*map(prompts.upload, given), *prompts.texts(own)], references, clean, previews
-        )
-        return canvas.finish(generation.decode(latent))
+        latent = generation.denoise(lambda: [*map(prompts.upload, given), *prompts.texts(own)], references, clean)
+        return generation.canvas.finish(generation.decode(latent))
 
     def _prompts_ahead(self, coming: Iterable[Request]) -> Iterator[str]:
         for request in coming:

@@ -4,7 +4,7 @@ On a GPU, threads send the blocks in the order of use while the first ones alrea
 the device's libraries behind the transfer.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from os import cpu_count
@@ -13,6 +13,7 @@ import torch
 
 from iris_cli.engine import memory_plan
 from iris_cli.engine.slots import Network, Slot
+from iris_cli.engine.strict import check_tiles
 from iris_cli.engine.timeline import Timeline
 from iris_cli.errors import IrisError
 from iris_cli.events import Notice
@@ -34,8 +35,8 @@ PIN_FROM = 8  # steps in one image; with fewer, pinning costs more than it saves
 class Placement:
     plan: memory_plan.Plan
 
-    def __init__(self, model: Model, ops: Ops, mmap: bool, limit: int | None = None) -> None:
-        self.model, self.ops, self.limit = model, ops, limit
+    def __init__(self, model: Model, ops: Ops, mmap: bool, limit: int | None = None, *, strict: bool = False) -> None:
+        self.model, self.ops, self.limit, self.strict = model, ops, limit, strict
         self.prefetcher, self.loras = Prefetcher(ops.device), model.read_loras(())
         self.on_host = ops.device.type == "cpu"
         self.copy = self.on_host and not mmap  # only the CPU computes from the mapped files themselves
@@ -97,12 +98,25 @@ class Placement:
         self.networks = {name: self._network(stage) for name, stage in self.stages.items()}
         self._plan(workload)
         self._tell(timeline)
-        if self.limit is not None and self.plan.least > self.limit:
-            wanted = self.plan.least / USABLE / memory_plan.GIB + 0.05
-            raise IrisError(f"this image needs --max-memory {wanted:.1f} or more; raise it, or pass a smaller size")
+        self._refuse_over_limit(self.plan.least)
         self.workload = workload
         if self.plan.resident:  # what is left belongs to stages that only other images have
             self._trim([slot for each in self.networks.values() for slot in each.ranked], self.plan.spare)
+
+    def check(self, workloads: Iterable[Workload]) -> None:
+        """Refuse, before the first of an image's passes, a limit that any of them can't keep to."""
+        if self.limit is not None:
+            self._refuse_over_limit(max(self._least(each, int(USABLE * self.limit)) for each in workloads))
+
+    def _least(self, workload: Workload, budget: int) -> int:
+        stages = self.model.stages(self.ops, workload)
+        sizes = {name: self._network(stage).sizes for name, stage in stages.items()}
+        return memory_plan.plan(stages, sizes, budget, "decoder" if workload.previews else None).least
+
+    def _refuse_over_limit(self, least: int) -> None:
+        if self.limit is not None and least > self.limit:
+            wanted = least / USABLE / memory_plan.GIB + 0.05
+            raise IrisError(f"this image needs --max-memory {wanted:.1f} or more; raise it, or pass a smaller size")
 
     def _plan(self, workload: Workload) -> None:
         held = sum(slot.own_size for slot in self.by_layer.values() if slot.kept is not None and slot.kept.done())
@@ -111,6 +125,10 @@ class Placement:
         sizes = {name: network.sizes for name, network in self.networks.items()}
         usable = int(USABLE * self.share * min(free, self.limit or free))
         self.plan = memory_plan.plan(self.stages, sizes, usable, "decoder" if workload.previews else None)
+        if self.strict:
+            planned, self.workload = self.workload, None  # if this raises, the next image is planned anew
+            check_tiles(self.plan.tiles, self.stages)
+            self.workload = planned
 
     def _tell(self, timeline: Timeline) -> None:
         """Only of other choices. The free memory changes all the time, with other programs."""

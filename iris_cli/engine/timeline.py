@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
-from iris_cli.events import Block, Callback, Phase, Step, ignore
+from iris_cli.events import Block, Callback, Notice, Phase, Step, ignore
 from iris_cli.kernels.contract import Ops
 from iris_cli.models.loading.checkpoint import Blocks, Layer, Weights
 
@@ -17,13 +17,22 @@ class Timeline:
     def __init__(self, ops: Ops, emit: Callback) -> None:
         self.ops, self.emit = ops, emit
         self.name, self.steps = "prepare", 0
+        self.earlier_steps = 0  # of the pass before an upscale's
         self.spans: list[tuple[str, int, Any]] = []  # what the time goes to from each event on: a phase and a step
         self.queued: deque[Any] = deque()
         self.done = self.total = 0
         self._begin(self.name)
 
     def _begin(self, name: str) -> None:
-        self.spans.append((name, self.steps, self.ops.device.record_event()))
+        self.spans.append((name, self.earlier_steps + self.steps, self.ops.device.record_event()))
+
+    def notify(self, text: str) -> None:
+        """Tell of something that was done to a picture."""
+        self.emit(Notice("picture", text))
+
+    def next_pass(self) -> None:
+        self.name, self.earlier_steps, self.steps = "prepare", self.earlier_steps + self.steps, 0
+        self._begin(self.name)
 
     def phase(self, name: str, blocks: int, steps: int = 1) -> None:
         self.name, self.done, self.total = name, 0, blocks
@@ -59,7 +68,7 @@ class Timeline:
     def finish(self) -> tuple[dict[str, float], list[float]]:
         """Seconds by phase and by step. The events are consecutive, so the phases add up to the whole."""
         seconds: dict[str, float] = {}
-        steps = [0.0] * self.steps
+        steps = [0.0] * (self.earlier_steps + self.steps)
         self._begin("")
         for (name, step, start), (_, _, end) in pairwise(self.spans):
             elapsed = self.ops.device.seconds(start, end)

@@ -1,44 +1,38 @@
 """Fit a request's pictures to the canvas of whole tokens that a model draws on, and the result back again."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from iris_cli.errors import IrisError, UsageError
-from iris_cli.images import paste, seams
+from iris_cli.errors import IrisError
+from iris_cli.images import paste, regions, seams, sizes
 from iris_cli.images.masks import read_mask
 from iris_cli.images.pictures import Original, label, read_original, read_picture
-from iris_cli.request import MAX_SIDE, MIN_SIDE, SIDE, Request
+from iris_cli.images.regions import Box
+from iris_cli.images.sizes import Limits as Limits
+from iris_cli.images.sizes import Size, text
+from iris_cli.request import MAX_UPSCALED, Request
 
-Size = tuple[int, int]
 Notify = Callable[[str], None]
-INIT_PIXELS = 2048 * 2048  # the models are made for up to 4 megapixels
 LANCZOS = Image.Resampling.LANCZOS
-
-
-class Limits(NamedTuple):
-    """A model's say in the canvas."""
-
-    own_side: int
-    patch: int
-    reference_pixels: int
+OPEN = (False, False)
 
 
 @dataclass(frozen=True)
 class Canvas:
+    base_size: Size  # the request's width and height
     size: Size  # the result's
-    drawn_size: Size  # another only where a masked picture is too large or too small to draw as it is
+    drawn_size: Size  # another where only a box is drawn, or a kept picture is too large or too small to draw as it is
     padded_size: Size  # that in whole tokens, which is the size of `init` and `mask`
-    circular: tuple[bool, bool]
+    circular: tuple[bool, bool]  # of what is drawn
     references: list[Image.Image]
     init: Image.Image | None = None
     mask: Image.Image | None = None
-    original: Original | None = None  # at the result's size, if the result keeps its pixels
+    original: Original | None = None  # at the result's size, if the result keeps anything of it
     original_mask: Image.Image | None = None
+    box: Box | None = None  # the part of the result that is drawn, if not all
 
     def unchanged(self) -> Image.Image:
         assert self.original
@@ -50,136 +44,141 @@ class Canvas:
 
     def finish(self, drawn: Image.Image) -> Image.Image:
         image = _reframe(drawn, self.drawn_size, self.circular)
+        if self.box:
+            image = self.box.spread(seams.resize(image, self.box.size, self.circular), self.size)
+        image = seams.resize(image, self.size, self.circular)
         if self.original is None or self.original_mask is None:
             return image
-        return paste.paste(self.original, image.resize(self.size, LANCZOS), self.original_mask).image()
+        return paste.paste(self.original, image, self.original_mask).image()
 
 
 def make_canvas(request: Request, limits: Limits, notify: Notify) -> Canvas:
-    references = []
-    for source in request.inputs:
-        image = read_picture(source)
-        if (size := _within(image.size, limits.reference_pixels)) != image.size:
-            notify(f"{label(source)} is scaled from {_text(image.size)} to {_text(size)}, as this model takes no more")
-        references.append(image.resize(size, LANCZOS))
+    """That of the first pass, which is the only one unless the request upscales."""
+    pictures = [read_picture(source) for source in request.inputs]
     original = None if request.init is None else read_original(request.init)
-    size = _size(
-        request, original.size if original else None, references[0].size if references else None, limits.own_side
-    )
-    drawn, circular = _drawable(size), (request.circular_x, request.circular_y)
-    padded = _whole(drawn, limits.patch)
-    if request.strength != 0 and any(
-        wraps and side % limits.patch for wraps, side in zip(circular, drawn, strict=True)
-    ):
-        notify(f"drawing at {_text(padded)} and resampling, so that it tiles; multiples of {limits.patch} avoid that")
-    references = [_reframe(image, _whole(image.size, limits.patch), (False, False)) for image in references]
-    if original is None or request.init is None:
-        return Canvas(size, drawn, padded, circular, references)
+    base = sizes.base_size(request, limits, original and original.size, pictures[0].size if pictures else None)
+    mask = original and _mask(request, original, base, notify)
+    if request.init is not None and original and original.size != base:
+        how = "scaled and cropped about its centre" if sizes.differ_in_shape(original.size, base) else "scaled"
+        notify(f"{label(request.init)} is {how} from {text(original.size)} to {text(base)}; -W and -H set the size")
+    if original and request.strength == 0:
+        return Canvas(base, base, base, base, request.wraps, [], original=original.fitted(base))
 
-    mask = _mask(request, original, size, notify)
-    if original.size != size:
-        how = "scaled and cropped about its centre" if _crops(original.size, size) else "scaled"
-        notify(f"{label(request.init)} is {how} from {_text(original.size)} to {_text(size)}; -W and -H set the size")
-    if request.strength == 0:
-        return Canvas(size, drawn, padded, circular, [], original=original.fitted(size))
-    if drawn == size:
-        init = seams.fit(original.srgb(), size, circular, join=mask is None)
+    if original and mask:
+        canvas = _masked(request, limits, original, base, mask, notify)
     else:
-        notify(f"the repainted part is drawn at {_text(drawn)}, and scaled to the picture's {_text(size)}")
-        init = original.srgb().resize(drawn, LANCZOS)
-    init = _reframe(init, padded, circular)
-    if mask is None:
-        return Canvas(size, drawn, padded, circular, references, init)
+        canvas = _blank(base, base, base, request.wraps, limits, notify)
+        if original:
+            init = seams.fit(original.srgb(), base, canvas.circular, join=True)
+            canvas = replace(canvas, init=_reframe(init, canvas.padded_size, canvas.circular))
+    for source, image in zip(request.inputs, pictures, strict=True):
+        if (size := sizes.reference_size(request, limits, image.size, canvas.drawn_size)) != image.size:
+            notify(
+                f"{label(source)} is scaled from {text(image.size)} to {text(size)}; --reference-size sets the limit"
+            )
+        canvas.references.append(_reframe(image.resize(size, LANCZOS), sizes.in_tokens(size, limits.patch), OPEN))
+    return canvas
 
-    original = original.fitted(size)
+
+def _blank(base: Size, size: Size, drawn: Size, circular: tuple[bool, bool], limits: Limits, notify: Notify) -> Canvas:
+    padded = sizes.in_tokens(drawn, limits.patch)
+    if any(wraps and side % limits.patch for wraps, side in zip(circular, drawn, strict=True)):
+        notify(f"drawing at {text(padded)} and resampling, so that it tiles; multiples of {limits.patch} avoid that")
+    return Canvas(base, size, drawn, padded, circular, [])
+
+
+def _masked(
+    request: Request, limits: Limits, source: Original, base: Size, mask: Image.Image, notify: Notify
+) -> Canvas:
+    assert request.init is not None
+    seen = original = source.fitted(base)
+    if margins := request.margins:
+        original = regions.extended(seen, margins, opaque=True)
+        seen = regions.extended(seen, margins, opaque=False) if seen.alpha else original
+    size, circular = original.size, request.wraps
+
+    if request.mask_crop is not None:
+        box = Box.around(mask, request.mask_crop, circular)
+        circular = circular[0] and box.width == size[0], circular[1] and box.height == size[1]
+        canvas = replace(_blank(base, size, sizes.at_own_size(box.size, limits), circular, limits, notify), box=box)
+        part = replace(seen, colours=box.cut(seen.colours), alpha=seen.alpha and box.cut(seen.alpha))
+        init, free = seams.resize(part.srgb(), canvas.drawn_size, circular), box.cut(mask)
+    else:
+        canvas, free = _blank(base, size, sizes.drawable(size), circular, limits, notify), mask
+        if canvas.drawn_size == size:
+            init = seams.fit((seen if margins else source).srgb(), size, circular, join=False)
+        else:
+            where = f"drawn at {text(canvas.drawn_size)}, and scaled to the picture's {text(size)}"
+            notify(f"the repainted part is {where}; --mask-crop draws only its surroundings")
+            init = seams.resize(seen.srgb(), canvas.drawn_size, circular)
+
     if paste.stays_grey(original):
         notify(f"{label(request.init)} is grey with a profile or 16 bits, so the repainted part is grey too")
     if paste.fills_hole(original, mask):
         notify("the mask lies mostly on transparent pixels, so the repainted part is made opaque")
-    elif paste.hidden_share(original, mask) > 0.01:
+    elif request.mask is not None and paste.hidden_share(original, mask) > 0.01:
         notify("the picture's transparent pixels stay transparent, even under the mask")
-    return Canvas(
-        size,
-        drawn,
-        padded,
-        circular,
-        references,
-        init,
-        _reframe(_pooled(mask, drawn), padded, circular),
-        original,
-        mask,
+    return replace(
+        canvas,
+        init=_reframe(init, canvas.padded_size, circular),
+        mask=_reframe(regions.pooled(free, canvas.drawn_size), canvas.padded_size, circular),
+        original=original,
+        original_mask=mask,
     )
 
 
-def output_size(request: Request, limits: Limits) -> Size:
-    """That of `make_canvas`, for less work."""
-    init = None if request.init is None else read_original(request.init).size
-    first = (
-        _within(read_original(request.inputs[0]).size, limits.reference_pixels) if request.inputs and not init else None
-    )
-    return _size(request, init, first, limits.own_side)
+def upscale_canvas(request: Request, first: Canvas, limits: Limits, notify: Notify) -> Canvas:
+    """The sizes of the second pass, which are known before the first has run."""
+    size = request.enlarged(first.size)
+    drawn = sizes.drawable(size, MAX_UPSCALED)
+    return _blank(first.size, size, drawn, request.wraps, limits, notify if request.upscale_strength else _ignore)
 
 
-def check_mask(request: Request) -> Size:
-    """Refuse a mask that can't be used, whatever the model. It returns the result's size."""
-    assert request.init is not None
-    original = read_original(request.init)
-    _mask(request, original, size := _size(request, original.size, None, 0), lambda _: None)
-    return size
+def with_enlarged(canvas: Canvas, picture: Original, *, redrawn: bool) -> Canvas:
+    """An upscale's canvas with its picture. Without `init`, there is nothing to draw."""
+    circular, init = canvas.circular, None
+    if redrawn and (picture.alpha is None or picture.alpha.getbbox()):
+        joined = seams.fit(picture.srgb(), picture.size, circular, join=True)
+        init = _reframe(seams.resize(joined, canvas.drawn_size, circular), canvas.padded_size, circular)
+        if picture.colours.mode == "RGB" and not any((picture.alpha, picture.profile, picture.dpi, picture.png_chunks)):
+            return replace(canvas, init=init)
+    image = seams.resize(picture.image(), canvas.size, circular)  # it weighs the colours by their opacity
+    alpha = image.getchannel("A") if picture.alpha else None
+    original = replace(picture, colours=image.convert(picture.colours.mode), alpha=alpha, deep=None)
+    # The model saw the picture over white, so it has the less say in a pixel's own colour the fainter that is.
+    return replace(canvas, init=init, original=original, original_mask=alpha or Image.new("L", canvas.size, 255))
+
+
+def check(request: Request) -> Size:
+    """Refuse a mask or a size that no model could use. It returns the result's size, or zeros if a model has a say."""
+    if request.init is None and not (request.width and request.height):
+        return 0, 0
+    original = None if request.init is None or request.mask is None else read_original(request.init)
+    base = sizes.output_size(replace(request, inputs=(), reference_size=None), Limits(0, 0, 0))
+    if original:
+        _mask(request, original, base, _ignore)
+    return request.enlarged(base)
+
+
+def _ignore(notice: str) -> None:
+    pass
 
 
 def _mask(request: Request, original: Original, size: Size, notify: Notify) -> Image.Image | None:
+    """At the result's size, with all of the request's changes to it."""
+    blur, margins = request.mask_blur or 0, request.margins
     if request.mask is None:
-        return None
-    mask = read_mask(request.mask, original, notify)
+        return margins and regions.with_border(Image.new("L", size), margins, blur, request.wraps)
+    mask = read_mask(request.mask, original, notify, invert=request.mask_invert)
     if mask.size != original.size:
-        if _crops(mask.size, original.size):
-            raise IrisError(
-                f"the mask is {_text(mask.size)} and the picture {_text(original.size)}; give them one shape"
-            )
-        notify(f"the mask is scaled from {_text(mask.size)} to the picture's size")
+        if sizes.differ_in_shape(mask.size, original.size):
+            raise IrisError(f"the mask is {text(mask.size)} and the picture {text(original.size)}; give them one shape")
+        notify(f"the mask is scaled from {text(mask.size)} to the picture's size")
     if (mask := ImageOps.fit(mask, size, Image.Resampling.BILINEAR)).getbbox() is None:
-        raise IrisError(f"at {_text(size)} the mask would repaint nothing; leave out -W and -H, or paint more of it")
-    return mask
-
-
-def _size(request: Request, init: Size | None, reference: Size | None, own_side: int) -> Size:
-    width, height = request.width, request.height
-    if init and request.keeps_picture and width in (None, init[0]) and height in (None, init[1]):
-        return init
-    shape = reference if init is None else init if request.keeps_picture else _within(init, INIT_PIXELS)
-    if shape is None or (width and height):
-        size = width or own_side, height or own_side
-    else:
-        scale = (
-            width / shape[0]
-            if width
-            else height / shape[1]
-            if height
-            else min(max(1, MIN_SIDE / min(shape)), MAX_SIDE / max(shape))
-        )
-        size = round(shape[0] * scale), round(shape[1] * scale)
-    if not all(map(SIDE.accepts, size)):
-        raise UsageError(
-            f"in the picture's shape the image would be {_text(size)}; pass -W and -H, each {MIN_SIDE} to {MAX_SIDE}"
-        )
-    return size
-
-
-def _drawable(size: Size) -> Size:
-    if max(size) > MAX_SIDE:
-        size = _within(size, INIT_PIXELS)
-    scale = max(1, MIN_SIDE / min(size))
-    return min(MAX_SIDE, round(size[0] * scale)), min(MAX_SIDE, round(size[1] * scale))
-
-
-def _pooled(mask: Image.Image, size: Size) -> Image.Image:
-    """Each pixel takes the highest of those that it covers, so that no thin stroke is lost."""
-    levels = np.asarray(mask)
-    for axis, (old, new) in enumerate(zip(mask.size, size, strict=True)):
-        if old != new:
-            levels = np.maximum.reduceat(levels, np.arange(new) * old // new, axis=1 - axis)
-    return Image.fromarray(levels)
+        raise IrisError(f"at {text(size)} the mask would repaint nothing; leave out -W and -H, or paint more of it")
+    if (mask := regions.blurred(mask, blur, OPEN if margins else request.wraps)).getbbox() is None:
+        raise IrisError(f"--mask-blur {blur:g} would leave nothing of the mask; lower it, or paint more of the mask")
+    return regions.with_border(mask, margins, blur, request.wraps) if margins else mask
 
 
 def _reframe(image: Image.Image, size: Size, circular: tuple[bool, bool]) -> Image.Image:
@@ -199,21 +198,3 @@ def _reframe(image: Image.Image, size: Size, circular: tuple[bool, bool]) -> Ima
             indices = np.pad(np.arange(old), ((new - old) // 2, (new - old + 1) // 2), "reflect")
         pixels = pixels.take(indices, axis=1 - axis)
     return Image.fromarray(pixels).resize(size, LANCZOS, (box[0], box[1], box[2], box[3]))
-
-
-def _within(size: Size, pixels: int) -> Size:
-    scale = min(1, math.sqrt(pixels / (size[0] * size[1])), MAX_SIDE / max(size))
-    return max(1, int(size[0] * scale)), max(1, int(size[1] * scale))
-
-
-def _whole(size: Size, patch: int) -> Size:
-    return -(-size[0] // patch) * patch, -(-size[1] // patch) * patch
-
-
-def _crops(old: Size, new: Size) -> bool:
-    """Whether the shapes differ by more than the rounding of the smaller one."""
-    return abs(old[0] * new[1] - old[1] * new[0]) > max(*old, *new)
-
-
-def _text(size: Size) -> str:
-    return f"{size[0]}x{size[1]}"

@@ -12,11 +12,12 @@ from iris_cli.request import Picture
 
 NEAR = 24  # levels within which two values count as the same, as after JPEG
 DARK = 32  # no level of a visible mask is only this high, but the class numbers of a label map are
-REMEDY = "paint the part to redraw white, and the rest black"
 Pixels = NDArray[np.uint8]
 
 
-def read_mask(source: Picture, picture: Original, notify: Callable[[str], None]) -> Image.Image:
+def read_mask(
+    source: Picture, picture: Original, notify: Callable[[str], None], *, invert: bool = False
+) -> Image.Image:
     stored, name = read_original(source, as_data=True), label(source)
     with opened(source) as image:
         lossy = image.format in ("JPEG", "MPO")
@@ -31,12 +32,16 @@ def read_mask(source: Picture, picture: Original, notify: Callable[[str], None])
             mask, meaning = _transparent(stored, stored.alpha, colours, photo)
         else:
             mask, meaning = _opaque(stored.colours, colours, photo, lossy)
+        if invert:
+            mask = ImageOps.invert(mask)
         if mask.getbbox() is None:
-            raise ValueError("would repaint nothing")
+            raise ValueError("would repaint nothing" + " once it is inverted" * invert)
     except ValueError as fault:
-        raise IrisError(f"the mask {name} {fault}; {REMEDY}") from None
+        raise IrisError(
+            f"the mask {name} {fault}; paint the part to {'keep' if invert else 'redraw'} white, and the rest black"
+        ) from None
     if meaning:
-        notify(f"repainting {meaning} of the mask {name}")
+        notify(f"repainting {'all but ' * invert}{meaning} of the mask {name}")
     return mask
 
 

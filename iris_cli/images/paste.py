@@ -27,6 +27,13 @@ def stays_grey(original: Original) -> bool:
     return original.colours.mode == "L" and (original.profile is not None or original.deep is not None)
 
 
+def _off_white(flat: Image.Image, alpha: Image.Image) -> Image.Image:
+    """The colours that look like these when they are laid over white with that opacity."""
+    levels = np.arange(256, dtype=np.float32)
+    table = (255 - (255 - levels) / np.maximum(levels[:, None] / 255, 1 / 255)).round().clip(0, 255).astype(np.uint8)
+    return Image.fromarray(table[np.asarray(alpha)[..., None], np.asarray(flat)])
+
+
 def paste(original: Original, drawn: Image.Image, mask: Image.Image) -> Original:
     """`drawn` is the whole picture in sRGB, as the model saw it: laid over white."""
     mode = "RGB" if original.colours.mode == "L" and not stays_grey(original) else original.colours.mode
@@ -38,9 +45,7 @@ def paste(original: Original, drawn: Image.Image, mask: Image.Image) -> Original
             (np.asarray(mask, np.uint16) * 255 // np.maximum(np.asarray(alpha), 1)).astype(np.uint8)
         )
     elif alpha:
-        opacity = np.asarray(alpha.crop(box), np.float32)[..., None] / 255
-        lifted = 255 - (255 - np.asarray(part, np.float32)) / np.maximum(opacity, 1 / 255)
-        part = Image.fromarray(lifted.round().clip(0, 255).astype(np.uint8))
+        part = _off_white(part, alpha.crop(box))
         weight = ImageChops.darker(mask, alpha.point(lambda level: 255 * bool(level)))
     colours = original.colours.convert(mode)
     colours.paste(colour.from_srgb(part, mode, original.profile), box, weight.crop(box))

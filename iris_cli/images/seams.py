@@ -1,4 +1,4 @@
-"""Prepare a picture to start a seamless image from."""
+"""Scale a seamless picture, and prepare a picture to start a seamless image from."""
 
 import math
 
@@ -6,6 +6,20 @@ import numpy as np
 from PIL import Image, ImageOps
 
 Size = tuple[int, int]
+
+
+def resize(image: Image.Image, size: Size, circular: tuple[bool, bool]) -> Image.Image:
+    """On a circular axis the filter reaches round the seam."""
+    if image.size == size:
+        return image
+    x, y = (
+        math.ceil(4 * max(1, old / new)) * wraps for old, new, wraps in zip(image.size, size, circular, strict=True)
+    )
+    box = x, y, x + image.width, y + image.height
+    if x or y:
+        pixels = np.pad(np.atleast_3d(np.asarray(image)), ((y, y), (x, x), (0, 0)), "wrap")
+        image = Image.frombytes(image.mode, (pixels.shape[1], pixels.shape[0]), pixels.tobytes())
+    return image.resize(size, Image.Resampling.LANCZOS, box)
 
 
 def fit(image: Image.Image, size: Size, circular: tuple[bool, bool], *, join: bool) -> Image.Image:

@@ -15,11 +15,11 @@ from iris_cli.request import Request, nth_seed
 def check_request(request: Request, path: Path | None) -> None:
     """Refuse what can be refused without a model: faulty input files, and what the output's format can't hold."""
     size = 0, 0
-    if request.files():  # Pillow is slow to import
+    if request.files() or request.upscale:  # Pillow is slow to import
         from iris_cli.images import canvas, pictures
 
         pictures.check_files(request)
-        size = canvas.check_mask(request) if request.mask is not None else size
+        size = canvas.check(request) if request.keeps_picture or request.upscale else size
     if path:
         formats.check_fits(request, path, size)
 

@@ -12,7 +12,7 @@ from PIL import Image, ImageCms
 
 from iris_cli import IrisError, Request
 from iris_cli.engine.generation import Generation
-from iris_cli.images import canvas
+from iris_cli.images import canvas, png, sizes
 from iris_cli.images.pictures import read_picture
 
 
@@ -115,6 +115,39 @@ def test_every_change_of_framing_is_said(source, settings, size, words):
     frame, notes = framed(init=Image.new("RGB", source), **settings)
     assert frame.size == frame.drawn_size == size
     assert words in notes if words else not notes
+
+
+@pytest.mark.parametrize(
+    ("sources", "settings", "size", "references"),
+    [
+        ([(3000, 2000)], {}, (1254, 836), [(1264, 848)]),
+        ([(3000, 2000)], {"width": 512}, (512, 341), [(1264, 848)]),
+        ([(3001, 2000)], {"width": 1920, "height": 1280}, (1920, 1280), [(1920, 1280)]),
+        ([(2000, 2000)], {"width": 2304, "height": 1024}, (2304, 1024), [(1536, 1536)]),
+        ([(2100, 2100)], {"width": 4096}, (4096, 4096), [(2032, 2032)]),
+        ([(1200, 1200)], {"width": 2048}, (2048, 2048), [(1200, 1200)]),
+        ([(1200, 1200)] * 2, {"width": 2048}, (2048, 2048), [(1024, 1024)] * 2),
+        ([(1200, 1200)], {"width": 2048, "reference_size": 1024}, (2048, 2048), [(1024, 1024)]),
+        ([(1200, 1200)], {"reference_size": 1536}, (1200, 1200), [(1200, 1200)]),
+    ],
+)
+def test_kleins_lone_reference_follows_a_larger_output(exact, sources, settings, size, references):
+    request = Request(inputs=[Image.new("L", each) for each in sources], **settings)
+    frame = canvas.make_canvas(request, exact._limits(request), print)
+    assert (frame.size, [each.size for each in frame.references]) == (size, references)
+    assert exact.resolve(request).result_size == size
+
+
+@pytest.mark.parametrize("name", ["x.jpg", "x.png", "x.webp", "x.tiff", "x.avif", "late.png"])
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_the_header_gives_the_upright_size(name, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    photo(80, 48).save(name, exif=exif)
+    if name == "late.png":
+        parts = sorted(png.chunks(Path(name).read_bytes()), key=lambda each: (each[0] == b"IEND", each[0] == b"eXIf"))
+        Path(name).write_bytes(png.join(parts))
+    assert sizes.upright_size(name) == read_picture(name).size == ((80, 48) if orientation == 1 else (48, 80))
 
 
 def test_references_are_extended_not_cropped():

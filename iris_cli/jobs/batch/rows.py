@@ -15,7 +15,7 @@ from iris_cli.jobs.batch.reader import BatchFile, Row
 from iris_cli.jobs.copies import check_request
 from iris_cli.jobs.destination import Destination
 from iris_cli.jobs.executor import SHOWN_FAULTS, Executor, Job
-from iris_cli.request import InputFile, Request, map_files, nth_seed
+from iris_cli.request import PICTURE_SETTINGS, InputFile, Request, map_files, nth_seed
 
 SHORT_PROMPT = 1000  # bytes, which no tokenizer turns into more tokens than a model reads
 STAND_IN = InputFile("a reference", b"P5 1 1 255 \0")
@@ -177,9 +177,8 @@ def _kind(request: Request) -> Request:
 
 def _for_model(request: Request) -> Request:
     """A model cares how many references there are, and not for any picture. So none is sent to a server twice."""
-    return replace(
-        request, inputs=(STAND_IN,) * len(request.inputs), init=None, mask=None, strength=None, width=None, height=None
-    )
+    cleared = {name: getattr(Request, name) for name in (*PICTURE_SETTINGS, "width", "height")}
+    return replace(request, inputs=(STAND_IN,) * len(request.inputs), **cleared)
 
 
 def _spelling(path: Path) -> str:
