@@ -183,6 +183,7 @@ class Pipeline:
             quantize=ops.quantize,
             files=files,
             format1=format1.describe(model, loras.files),
+            revision=sources.revision,
         )
         if sources.folder:
             locations.remember("models", origin.fingerprint, sources.folder)
