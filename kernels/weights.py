@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from iris_cli.kernels.quant.formats import Matrix as Matrix
 from iris_cli.kernels.quant.formats import Packed
-
-Matrix = Tensor | Packed
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -13,10 +12,10 @@ from iris_cli.models.families import families, family_of, network_kinds
 from iris_cli.models.loading import header, layout
 from iris_cli.models.loading.config import Config
 from iris_cli.models.loading.header import Header
+from iris_cli.models.loading.key_maps import is_lora
 from iris_cli.models.loading.network_kind import NetworkKind, Shapes, Values
 
 TOKENIZER = "tokenizer.json"
-LORA_KEY = re.compile(r"\.(lo(ra|kr)[._]|hada_|diff(_b)?$)")
 TRAINED_ON = ("ss_base_model_version", "modelspec.architecture")  # where trainers note a LoRA's model
 FORMATS = {"F8_E4M3": "fp8", "F8_E5M2": "fp8", "I8": "int8", "U8": "nvfp4", "BF16": "bf16", "F16": "f16", "F32": "f32"}
 
@@ -63,7 +62,7 @@ def _folder(path: Path) -> Contents:
 def _file(path: Path) -> Contents:
     found = header.read(path)
     if (kind := _kind(list(found.tensors))) is None:
-        if not any(map(LORA_KEY.search, found.tensors)):
+        if not is_lora(found.tensors):
             return Contents()
         trained_on = next((str(found.metadata[key])[:40] for key in TRAINED_ON if key in found.metadata), "")
         return Contents("lora", trained_on, _format(path, found))

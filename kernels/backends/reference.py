@@ -2,6 +2,7 @@
 
 import math
 import os
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -38,6 +39,7 @@ class TorchOps(Ops):
             return Weight((self.upload(weight.data).contiguous(memory_format=torch.channels_last),), bias)
         loras = tuple(map(self.place_lora, weight.loras))
         quantized = self._quantizes(weight, lossy)
+        weight = replace(weight, parts=tuple(part.float() if _on_host(part) else part for part in weight.parts))
         if not quantized and any(isinstance(part, Packed) or self._mapped(part) for part in weight.parts):
             return Weight(tuple(map(self._place_part, weight.parts)), bias, None, loras)
         fused = self.empty(weight.rows, first.shape[1])
@@ -72,6 +74,8 @@ class TorchOps(Ops):
         for part in weight.parts:
             if part.ndim == 2 and self._quantizes(weight, lossy):
                 total += math.prod(part.shape)
+            elif _on_host(part):
+                total += size * math.prod(part.shape)
             elif part.ndim != 2 or not self._mapped(part):
                 total += part.nbytes if isinstance(part, Packed) else size * part.numel()
         return total
@@ -111,7 +115,11 @@ class TorchOps(Ops):
     def dequantize(self, packed: Packed, out: Tensor) -> Tensor:
         rows = max(1, SLAB // out.shape[1])
         for slab, target in zip(packed.split(rows), out.split(rows), strict=True):
-            target.copy_(slab.float())
+            common = slab.common()
+            if slab.rare and isinstance(common, Packed):
+                self.dequantize(common, target)
+            else:
+                target.copy_(common.float() if isinstance(common, Packed) else common)
         return out
 
     def _scaled_matmul(self, x: Operand, weight: Scaled, out: Tensor) -> None:
@@ -270,6 +278,10 @@ class TorchOps(Ops):
         if not finite:
             raise FloatingPointError
         return host.numpy()
+
+
+def _on_host(part: Matrix) -> bool:
+    return isinstance(part, Packed) and part.on_host
 
 
 def _padded(x: Tensor, before: int, after: int, wrap: Wrap) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from iris_cli.kernels.contract import F32, FLAT, Operand, Ops, Packed, Tensor, Update, Weight, Wrap
-from iris_cli.kernels.quant.formats import FORMATS, RUN
+from iris_cli.kernels.quant.formats import FORMATS, RARE_FORMATS, RUN
 from iris_cli.kernels.runtime import xoshiro
 from iris_cli.kernels.weights import Lora
 
@@ -76,12 +76,18 @@ def gated_linear(b: Bench, rows: int, inner: int, parts: tuple[int, ...], leadin
 
 def random_packed(random: torch.Generator, name: str, rows: int, cols: int, rotation: int = 0) -> Packed:
     """Any bytes that decode to moderate values, with row scales that bring those to the size of weights."""
-    form = FORMATS[name]
+    form = FORMATS.get(name) or RARE_FORMATS[name]
     count = rows * cols // form.values
     blocks = torch.randint(256, (8 * count + 64, form.size), dtype=torch.uint8, generator=random)
-    blocks = blocks[form.decode(blocks).flatten(1).abs().amax(1) < 60000][:count]
-    runs = torch.randint(127, (rows, cols // RUN), dtype=torch.uint8, generator=random) if name == "nvfp4" else None
-    packed = Packed(name, blocks.view(rows, -1), None, runs, rotation)
+    if plain := FORMATS.get(name):
+        blocks = blocks[plain.decode(blocks).flatten(1).abs().amax(1) < 60000]
+    elif name == "mxfp8":
+        blocks &= 0xFE  # which leaves no NaN
+    run, low, high = (32, 120, 128) if name == "mxfp8" else (RUN, 0, 127)
+    scaled = name.startswith(("nvfp4", "mxfp8", "grouped"))
+    runs = torch.randint(low, high, (rows, cols // run), dtype=torch.uint8, generator=random) if scaled else None
+    levels = torch.randn(1, 64, generator=random) if name.startswith("grouped") else None
+    packed = Packed(name, blocks[:count].view(rows, -1), None, runs, rotation, levels=levels)
     return replace(packed, scales=1 / packed.float().norm(dim=1, keepdim=True))
 
 
@@ -90,7 +96,7 @@ def stored_linear(b: Bench, rows: int, inner: int, cols: int, *forms: str) -> Ru
     (x, x64), out = b.input(rows, inner), b.output(rows, cols * len(forms))
     parts = tuple(
         random_packed(b.random, form, cols, inner)
-        if form in FORMATS
+        if form in FORMATS or form in RARE_FORMATS
         else b.host(cols, inner, scale=inner**-0.5, dtype=getattr(torch, form))
         for form in forms
     )
@@ -98,8 +104,10 @@ def stored_linear(b: Bench, rows: int, inner: int, cols: int, *forms: str) -> Ru
     return lambda: [b.ops.linear(x, weight, out)], [x64 @ matrix.T]
 
 
-def dequantize(b: Bench, name: str, rows: int, cols: int, rotation: int = 0) -> Run:
+def dequantize(b: Bench, name: str, rows: int, cols: int, rotation: int = 0, smoothed: bool = False) -> Run:
     host, out = random_packed(b.random, name, rows, cols, rotation), b.output(rows, cols)
+    if smoothed:
+        host = replace(host, column_scales=b.host(1, cols, mean=1, dtype=F32))
     (part,) = b.ops.place(Weight((host,))).parts
     return lambda: [b.ops.dequantize(part, out) if isinstance(part, Packed) else part], [b.exact(host.float())]
 
@@ -330,6 +338,9 @@ CASES = [
     case(stored_linear, 9, 1030, 50, "bfloat16", "float16", "float32"),
     case(stored_linear, 5, 96, 131, "Q8_0", "nvfp4"),
     *(case(dequantize, name, 5, 768) for name in FORMATS),
+    case(stored_linear, 5, 96, 37, *RARE_FORMATS),
+    case(dequantize, "grouped_int6", 7, 128, rotation=64),
+    case(dequantize, "nvfp4", 7, 96, smoothed=True),
     case(dequantize, "Q8_0", 67, 96),
     case(dequantize, "e4m3", 1, 16),
     case(dequantize, "int8", 7, 512, rotation=256),

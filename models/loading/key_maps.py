@@ -1,10 +1,16 @@
 """The names that single files and LoRAs give to a network's modules, against the key tables' diffusers names."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 
 # A module's rows are cut into equal shares. Each goes to one of diffusers' modules, as its share number so-and-so.
 KeyMap = Mapping[str, tuple[tuple[str, int], ...]]
 MAX_BLOCKS = 100
+LORA_KEY = re.compile(r"[._](lo(ra|kr)[._]|hada_)|\.(diff(_b)?|[wb]_norm)$")
+
+
+def is_lora(names: Iterable[str]) -> bool:
+    return any(map(LORA_KEY.search, names))
 
 
 def key_map(*groups: tuple[str, str, Mapping[str, str]]) -> dict[str, tuple[tuple[str, int], ...]]:

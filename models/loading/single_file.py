@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from iris_cli.errors import IrisError
-from iris_cli.kernels.quant.formats import Packed
+from iris_cli.kernels.quant.formats import BY_ROW, Packed
 from iris_cli.kernels.weights import Matrix
-from iris_cli.models.loading.key_maps import KeyMap
+from iris_cli.models.loading.key_maps import KeyMap, is_lora
 from iris_cli.models.loading.network_kind import NetworkKind, Shapes
 from iris_cli.models.loading.storage import Stored
 from iris_cli.settings import flag
@@ -28,7 +28,7 @@ def misplaced(path: Path, names: Collection[str], wanted: str, kinds: Iterable[N
     if kind := next((kind for kind in kinds if kind.prefix(names) is not None), None):
         option = "-d" if kind.part == "transformer" else flag(kind.part)
         return IrisError(f"{path} holds a {kind.title}, not {wanted}; pass it with {option}")
-    if any(re.search(r"\.lo(ra|kr)[._]", name) for name in names):
+    if is_lora(names):
         return IrisError(f"{path} holds a LoRA, not {wanted}; pass it with --lora")
     example = f" (it has the tensor {min(names)[:100]})" if names else ""
     return IrisError(f"{path} doesn't hold {wanted}{example}; use a file made for one of `iris models`")
@@ -87,5 +87,5 @@ def _stacked(parts: list[Matrix]) -> Matrix:
         return first
     if not isinstance(first, Packed):
         return torch.cat(parts)  # type: ignore[arg-type]  # shares of one tensor
-    names = [name for name in ("data", "scales", "run_scales") if getattr(first, name) is not None]
+    names = [name for name in BY_ROW if getattr(first, name) is not None]
     return replace(first, **{name: torch.cat([getattr(part, name) for part in parts]) for name in names})  # type: ignore[arg-type]

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from iris_cli.errors import IrisError, first_line
-from iris_cli.kernels.weights import Matrix
-from iris_cli.models.loading import layout, scaled
+from iris_cli.kernels.quant.formats import Matrix, Packed, find_format
+from iris_cli.models.loading import header, layout, scaled
+from iris_cli.models.loading.header import TensorInfo
 from iris_cli.models.loading.mapped_file import MappedFile
 
 DTYPES = {"BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "BOOL": torch.bool}
@@ -20,8 +21,7 @@ DTYPES |= {f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)}
 DTYPES |= {
     f"{kind[0].upper()}{bits}": getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)
 }
-MAX_HEADER = 100_000_000  # bytes, as the format lays down
-MAX_SPARE = 16 << 20  # bytes of padding or of a signature. More is the sign of a download that resumed wrongly
+DTYPES["F8_E8M0"] = torch.uint8  # exponents, which only ever scale a weight
 PAGING_FILE_TOO_SMALL = 1455  # Windows' error
 DECODING_METADATA = ("_quantization_metadata", "lora_adapter_metadata")  # the entries that change what tensors mean
 
@@ -34,55 +34,38 @@ class Stored(NamedTuple):
 
 def read(path: Path) -> Stored:
     try:
-        container, file = layout.container(path), MappedFile.open(path)
-        if container == "gguf":
-            from iris_cli.models.loading import gguf_file  # its library takes a while to import
-
-            return Stored(*gguf_file.read(file), file)
-        tensors, metadata = _read_safetensors(file)
-        return Stored(scaled.fold(path, tensors, metadata), metadata, file)
+        with header.naming_damage(path):
+            container, file = layout.container(path), MappedFile.open(path)
+            listed, metadata = header.parse(path, file, container)
+            if container == "gguf":
+                return Stored({name: _of_gguf(file, name, each) for name, each in listed.items()}, metadata, file)
+            tensors = {name: _plain(file, name, each) for name, each in listed.items()}
+            return Stored(scaled.fold(path, tensors, metadata), metadata, file)
     except OSError as error:
         remedy = "check the file and its drive"
         if error.errno == errno.ENOMEM or getattr(error, "winerror", None) == PAGING_FILE_TOO_SMALL:
             remedy = "close other programs, or enlarge the system's paging file or swap"
         raise IrisError(f"can't map {path} into memory ({first_line(error)}); {remedy}") from error
-    except (RuntimeError, ValueError, LookupError, OverflowError) as error:
-        raise IrisError(f"{path} is truncated or damaged ({first_line(error)}); download or copy it again") from error
 
 
-def _read_safetensors(file: MappedFile) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """The safetensors library would map the whole file again, copy-on-write, only to check the header."""
-    data = 8 + int.from_bytes(file[:8], "little")
-    if data > min(len(file), MAX_HEADER):
-        raise ValueError("its header is too long")
-    if not isinstance(header := json.loads(file[8:data].decode()), dict):
-        raise ValueError("its header is not a table")
-    metadata = {} if (given := header.pop("__metadata__", None)) is None else given
-    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-        raise ValueError("its metadata is not text")
-    tensors = {name: _tensor(file, data, name, header[name]) for name in sorted(header)}
-    spare = len(file) - data - sum(size for _, size in file.spans.values())
-    if spare > MAX_SPARE:
-        raise ValueError(f"{spare} of its bytes belong to no tensor")
-    for start, size in sorted(span for span in file.spans.values() if span[1]):
-        if start < data:
-            raise ValueError("its tensors overlap")
-        data = start + size
-    return tensors, metadata
+def _plain(file: MappedFile, name: str, info: TensorInfo) -> torch.Tensor:
+    if (dtype := DTYPES.get(info.type)) is None:
+        raise IrisError(f"{file.path}: the tensor {name} is stored as {info.type[:20]!r}; {scaled.REMEDY}", "bad_file")
+    if math.prod(info.shape) * dtype.itemsize != info.size:
+        raise ValueError(f"its header's entry for {name[:100]!r} makes no sense")
+    return file.tensor(name, info.start, info.size, dtype).view(info.shape)
 
 
-def _tensor(file: MappedFile, data: int, name: str, entry: object) -> torch.Tensor:
-    match entry:
-        case {"dtype": str(kind)} if kind not in DTYPES:
-            raise IrisError(f"{file.path}: the tensor {name} is stored as {kind}; {scaled.REMEDY}")
-        case {"dtype": str(kind), "shape": [*shape], "data_offsets": [start, end]} if (
-            all(type(number) is int and 0 <= number < 2**63 for number in (*shape, start, end))
-            and math.prod(shape) * DTYPES[kind].itemsize == end - start
-        ):
-            if data + end > len(file):
-                raise ValueError("its header describes more than the file holds")
-            return file.tensor(name, data + start, end - start, DTYPES[kind]).view(shape)
-    raise ValueError(f"its header's entry for {name} makes no sense")
+def _of_gguf(file: MappedFile, name: str, info: TensorInfo) -> Matrix:
+    if info.type in DTYPES:
+        return _plain(file, name, info)
+    if (form := find_format(info.type)) is None:
+        remedy = "use a file in another type, such as Q8_0 or Q4_K"
+        raise IrisError(f"{file.path}: the tensor {name} is quantised as {info.type}; {remedy}", "bad_file")
+    data = file.tensor(name, info.start, info.size, torch.uint8)
+    if len(info.shape) == 2 and not info.reshaped:
+        return Packed(info.type, data.view(info.shape[0], -1))
+    return Packed(info.type, data.view(-1, form.size)).float().view(info.shape)
 
 
 def fingerprint(files: Iterable[Stored], *configs: dict[str, Any]) -> str:

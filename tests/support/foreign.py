@@ -185,8 +185,19 @@ def quantize(weight, kind):
             "marked": {"weight_scale": scale, "comfy_quant": marker(format="float8_e4m3fn")},
         }
         return {"weight": data, **beside[kind]}, data.float() * scale
-    if kind == "nvfp4":
-        return _nvfp4(w)
+    if kind in ("nvfp4", "modelopt"):
+        return _nvfp4(w, modelopt=kind == "modelopt")
+    if kind == "smoothed":
+        smoothing = torch.linspace(0.2, 3, w.shape[1]).bfloat16()
+        stored, values = _nvfp4(w / smoothing)
+        return stored | {"pre_quant_scale": smoothing}, values * smoothing
+    if kind in ("fp8r", "rowwise"):
+        scales = w.abs().amax(1) / 448
+        data = (w / scales[:, None]).to(torch.float8_e4m3fn)
+        marked = {"comfy_quant": marker(format="float8_e4m3fn_rowwise")} if kind == "rowwise" else {}
+        return {"weight": data, "weight_scale": scales, **marked}, data.float() * scales[:, None]
+    if kind in ("mxfp8", "w4a4", "w4a8", "codebook", "w6a8"):
+        return _mxfp8(w) if kind == "mxfp8" else _few_bits(w, kind)
     turn, fields = torch.eye(w.shape[1]), {"format": "int8_tensorwise"}
     if kind == "convrot":
         four = torch.ones(4, 4) - 2 * torch.eye(4).flip(1)
@@ -198,24 +209,62 @@ def quantize(weight, kind):
     return {"weight": data, "weight_scale": scale, "comfy_quant": marker(**fields)}, (data * scale) @ turn.T
 
 
-def _nvfp4(w):
-    levels, (rows, cols) = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), w.shape
+def _tiled(scales):
+    rows, cols = scales.shape
+    row, col = torch.meshgrid(torch.arange(rows), torch.arange(cols), indexing="ij")
+    across = -(-cols // 4)
+    place = (((row // 128 * across + col // 4) * 32 + row % 32) * 4 + row % 128 // 32) * 4 + col % 4
+    tiled = torch.zeros(-(-rows // 128) * 128 * across * 4, dtype=torch.uint8)
+    tiled[place] = scales.view(torch.uint8)
+    return tiled.view(scales.dtype).view(-1, across * 4)
+
+
+def _mxfp8(w):
+    scales = 2 ** (w.view(len(w), -1, 32).abs().amax(2) / 448).log2().ceil()
+    each = scales.repeat_interleave(32, 1)
+    data, tiled = (w / each).to(torch.float8_e4m3fn), _tiled(scales.to(torch.float8_e8m0fnu))
+    return {"weight": data, "weight_scale": tiled, "comfy_quant": marker(format="mxfp8")}, data.float() * each
+
+
+def _few_bits(w, kind):
+    """ComfyUI's 4-bit and 6-bit integers, rotated in groups of 16."""
+    four = torch.ones(4, 4) - 2 * torch.eye(4).flip(1)
+    turn = torch.block_diag(*[torch.kron(four, four) / 4] * (w.shape[1] // 16))
+    w, half = w @ turn, 32 if kind == "w6a8" else 8
+    if kind == "w4a4":
+        scales = w.abs().amax(1) / 7.5
+        codes = (w / scales[:, None] - 0.4).round().long()  # from -8 to 7
+        values, stored, fields = codes, {"weight_scale": scales}, {"format": "convrot_w4a4"}
+    else:
+        levels = torch.linspace(-1, 1, 16) ** 3 if kind == "codebook" else torch.arange(-half, half).float()
+        scales, size = w.abs().amax(1) / 127, 32 if kind == "w4a8" else 16
+        groups = (w / scales[:, None]).view(len(w), -1, size)
+        relative = (groups.abs().amax(2) / levels.max()).to(torch.float32 if kind == "w4a8" else torch.float8_e4m3fn)
+        codes = torch.bucketize(groups / relative.float()[..., None], (levels[1:] + levels[:-1]) / 2)
+        values, codes = (levels[codes] * relative.float()[..., None]).round().clamp(-127, 127), codes.flatten(1)
+        stored = {"weight_s_rel": relative, "weight_s_channel": scales}
+        stored |= {"weight_codebook": levels} if kind == "codebook" else {}
+        fields = {"format": "w6a8_int8" if kind == "w6a8" else "asym_w4a8_int8", "group_size": size}
+    data = codes[:, ::2] % 16 + 16 * (codes[:, 1::2] % 16)
+    if kind == "w6a8":
+        data = torch.cat([data, sum(codes[:, i::4] // 16 * 4**i for i in range(4))], 1)
+    stored |= {"weight": data.to(torch.uint8).view(torch.int8), "comfy_quant": marker(**fields, convrot_groupsize=16)}
+    return stored, (values.flatten(1) * scales[:, None]) @ turn.T
+
+
+def _nvfp4(w, modelopt=False):
+    levels, rows = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), len(w)
     overall = w.abs().max() / (6 * 448)
     scales = (w.view(rows, -1, 16).abs().amax(2) / 6 / overall).to(torch.float8_e4m3fn)
     each = (scales.float() * overall).repeat_interleave(16, 1)
     codes = torch.bucketize((w / each).abs(), (levels[1:] + levels[:-1]) / 2)
     nibbles = (codes + 8 * (w < 0)).to(torch.uint8)
-    row, col = torch.meshgrid(torch.arange(rows), torch.arange(cols // 16), indexing="ij")
-    across = -(-cols // 64)
-    place = (((row // 128 * across + col // 4) * 32 + row % 32) * 4 + row % 128 // 32) * 4 + col % 4
-    tiled = torch.zeros(-(-rows // 128) * 128 * across * 4, dtype=torch.uint8)
-    tiled[place] = scales.view(torch.uint8)
-    stored = {
-        "weight": nibbles[:, ::2] << 4 | nibbles[:, 1::2],
-        "weight_scale": tiled.view(torch.float8_e4m3fn).view(-1, across * 4),
-        "weight_scale_2": overall,
-        "comfy_quant": marker(format="nvfp4"),
-    }
+    if modelopt:
+        stored = {"weight": nibbles[:, 1::2] << 4 | nibbles[:, ::2], "weight_scale": scales}
+    else:
+        stored = {"weight": nibbles[:, ::2] << 4 | nibbles[:, 1::2], "weight_scale": _tiled(scales)}
+        stored["comfy_quant"] = marker(format="nvfp4")
+    stored["weight_scale_2"] = overall
     return stored, levels[codes] * each * w.sign()
 
 

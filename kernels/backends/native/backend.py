@@ -20,12 +20,16 @@ class NativeOps(TorchOps):
         self.library.combine(x, residual, x, None, bias, 1.0)
 
     def dequantize(self, packed: Packed, out: Tensor) -> Tensor:
+        if packed.rare:
+            return super().dequantize(packed, out)
         size = packed.rotation
         plain = self.empty(*out.shape, dtype=out.dtype) if size else out
         self.library.dequantize(plain, packed.data, packed.scales, packed.run_scales, packed.format)
         if size:
             turned = plain.view(-1, size) @ self.upload(rotation_matrix(size), out.dtype)
             self.copy(turned.view(out.shape), out)
+        if packed.column_scales is not None:
+            self.library.combine(out, None, out, packed.column_scales, None, 1.0)
         return out
 
     def norm(

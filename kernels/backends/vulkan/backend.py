@@ -45,6 +45,10 @@ class VulkanOps(MatmulOps):
             super().__init__(VulkanDevice(device, adapter, limits or Limits.of(adapter)))
 
     def place(self, weight: Weight, *, lossy: bool = False) -> Weight:
+        """torch can't compute here, so a rare format is turned into a common one on the host."""
+        weight = replace(
+            weight, parts=tuple(part.common() if isinstance(part, Packed) else part for part in weight.parts)
+        )
         return self._arrange(weight, lambda host: self.device.write(host, pooled=False))
 
     def place_lora(self, lora: Lora) -> Lora:
@@ -57,7 +61,7 @@ class VulkanOps(MatmulOps):
             sizes.append(buffer_size(x))
             return x
 
-        self._arrange(weight, count)
+        self._arrange(replace(weight, parts=tuple(map(_as_large_as_common, weight.parts))), count)
         return sum(sizes)
 
     def _arrange(self, weight: Weight, send: Callable[[Tensor], Tensor]) -> Weight:
@@ -118,3 +122,11 @@ class VulkanOps(MatmulOps):
 
     def pixels(self, x: Tensor) -> NDArray[np.uint8]:
         return TorchOps(torch.device("cpu"), F32).pixels(self.device.download(x))
+
+
+def _as_large_as_common(part: Matrix) -> Matrix:
+    """A stand-in for `part.common()`, for which only one row is decoded."""
+    if not (isinstance(part, Packed) and part.rare):
+        return part
+    row, rows = part[:1].common(), len(part)
+    return row.map_rows(lambda x: x.expand(rows, -1)) if isinstance(row, Packed) else row.expand(rows, -1)

@@ -30,6 +30,7 @@ DENSE = {
 }
 CONSTANTS = "".join(f"const {name.upper()} = {number};\n" for number, name in enumerate(FORMATS))
 CONSTANTS += f"const IQ4_LEVELS = array<f32, 16>{IQ4_LEVELS};"
+SCALE_COLUMNS = each("set_out(row, col, out(row, col) * scales(0, col));")
 # The left factor of a Kronecker product. Row y holds x's runs, each already multiplied by the right factor.
 LOKR = each("""
   let at = p.first + col;
@@ -72,6 +73,8 @@ class MatmulOps(FusedOps):
         if size:
             turned = self.linear(plain.view(-1, size), Weight((self.upload(rotation_matrix(size)),)))
             self.copy(turned.view(out.shape), out)
+        if packed.column_scales is not None:
+            self._by_rows(SCALE_COLUMNS, {"out": out}, {"scales": packed.column_scales})
         return out
 
     def _readable(self, weight: Weight) -> Iterator[tuple[str, Tensor, Tensor | None]]:
@@ -79,7 +82,7 @@ class MatmulOps(FusedOps):
         for part in weight.parts:
             if not isinstance(part, Packed):
                 yield DENSE[part.dtype], part.flatten(1).view(torch.int32).unflatten(1, (-1, part.itemsize)), None
-            elif part.format == "Q8_0" and not part.rotation:
+            elif part.format == "Q8_0" and not part.rotation and part.column_scales is None:
                 yield "q8_0.wgsl", _words(part.data), part.scales
             else:
                 for rows in spans(len(part), min(DEQUANTIZED, self.device.limits.buffer) // (4 * part.shape[1]), TILE):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import foreign
 import gguf
+import numpy as np
 import pytest
 import torch
 from checkpoints import GGUF_TYPES, RULES, draw, equivalent, key_list, mixed_types, write_hollow
@@ -23,6 +24,7 @@ from random_model import SMALL, random_pipeline
 from iris_cli import IrisError, Pipeline, Request
 from iris_cli.kernels.backends import open_backend
 from iris_cli.kernels.quant.formats import Packed
+from iris_cli.kernels.weights import Weight
 from iris_cli.models.loading import storage
 from iris_cli.text import command_line
 
@@ -104,6 +106,7 @@ def test_flux3_from_its_comfyui_files_alone(made):
         ("klein", "transformer", ["bfl"]),
         ("klein", "transformer", ["nvfp4", "int8", "marked", "convrot", "rows", "e5m2", "plain"]),
         ("klein", "text_encoder", ["marked", "nvfp4"]),
+        ("klein", "transformer", ["mxfp8", "w4a4", "w4a8", "codebook", "w6a8", "smoothed", "rowwise"]),
         ("zimage", "transformer", ["scaled"]),
         ("zimage", "transformer", ["convrot", "nvfp4", "plain"]),
     ],
@@ -121,6 +124,38 @@ def test_quantised_safetensors(made, backend, family, part, kinds):
     foreign.write(stored, "q.safetensors", {"_quantization_metadata": json.dumps({"layers": layers})})
     want = draw(equivalent(folder, part, foreign.convert_back(values, original, rules)), backend)
     assert psnr(draw(folder, backend, **{part: "q.safetensors"}), want) >= 60
+
+
+def placed_values(backend, packed):
+    ops = open_backend(backend, None, "f32", print)
+    with ops.device.active():
+        weight, eye = ops.place(Weight((packed,))), ops.upload(torch.eye(packed.shape[1]))
+        return ops.device.download(ops.linear(eye, weight)).T
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("kind", ["mxfp8", "w4a4", "w4a8", "codebook", "w6a8", "smoothed", "fp8r", "modelopt"])
+def test_a_rare_format_stays_as_small_as_in_its_file(backend, kind):
+    layer, want = foreign.quantize(torch.randn(130, 96, generator=torch.manual_seed(0)), kind)
+    path = foreign.write({f"a.{name}": each for name, each in layer.items()}, Path("q"), {"quantization": "nvfp4"})
+    packed = storage.read(path).tensors["a.weight"]
+    torch.testing.assert_close(placed_values(backend, packed), want)
+    torch.testing.assert_close(packed[[129, 3]].float(), want[[129, 3]])
+    (part,) = open_backend(backend, None, "f32", print).place(Weight((packed,))).parts
+    assert part.nbytes <= path.stat().st_size + 4 * len(part)  # with a scale for each row
+
+
+@pytest.mark.parametrize("kind", ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ3_S", "TQ1_0", "TQ2_0", "MXFP4"])
+def test_the_other_gguf_types_are_decoded_by_their_package(kind):
+    number = gguf.GGMLQuantizationType[kind]
+    count, size = gguf.GGML_QUANT_SIZES[number]
+    data = np.random.default_rng(0).integers(0, 48, (3, 256 // count * size), np.uint8)
+    writer = gguf.GGUFWriter("w.gguf", "flux")
+    writer.add_tensor("w", data, raw_dtype=number)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    packed, want = storage.read(Path("w.gguf")).tensors["w"], torch.from_numpy(gguf.dequantize(data, number))
+    torch.testing.assert_close(placed_values("cpu", packed), want, rtol=1e-6, atol=0)
+    assert open_backend("cpu", None, "f32", print).footprint(Weight((packed,))) >= want.nbytes
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -281,18 +316,20 @@ def test_a_file_in_the_wrong_place_is_named(iris, small, made):
 @pytest.mark.parametrize(
     ("extra", "word"),
     [
-        ({"comfy_quant": foreign.marker(format="mxfp8")}, "mxfp8"),
+        ({"comfy_quant": foreign.marker(format="mxfp2")}, "mxfp2"),
+        ({"weight_correction": torch.ones(4)}, "weight_correction"),
         ({"pre_quant_scale": torch.ones(4)}, "pre_quant_scale"),
         ({"weight": torch.ones(4, 16, dtype=torch.int8), "weight_scale": torch.ones(4)}, "rotated"),
         ({"weight": torch.ones(4, 16, dtype=torch.uint8), "weight_scale": torch.ones(4)}, "NVFP4"),
         ({"comfy_quant": foreign.marker(format="float8_e4m3fn")}, "without a scale"),
-        ({"weight_scale": torch.ones(3)}, "damaged"),
+        ({"weight_scale": torch.ones(4, 2)}, "scales for blocks"),
     ],
 )
 def test_an_unknown_quantisation_is_named(iris, extra, word):
     layer = {"weight": torch.ones(4, 16, dtype=torch.float8_e4m3fn), **extra}
     foreign.write({f"img_in.{name}": tensor for name, tensor in layer.items()}, "q.safetensors")
-    iris("-d", "q.safetensors", "-p", "a cat").refused(1, "q.safetensors", word)
+    (done := iris("-d", "q.safetensors", "-p", "a cat")).refused(1, "q.safetensors", word)
+    assert "download" not in done.err
 
 
 @pytest.fixture(scope="module")
@@ -307,7 +344,9 @@ def tiny(tmp_path_factory):
 
     foreign.write_gguf(tensors, path, lambda _, each: "Q8_0" if each.ndim == 2 else "BF16", extra=lists)
     files = {"gguf": path.read_bytes()}
-    files["safetensors"] = foreign.write(foreign.quantize_all(tensors, ["nvfp4"])[0], path).read_bytes()
+    tensors |= {f"{name}.weight": tensors["a.weight"] for name in "cd"}
+    stored, _ = foreign.quantize_all(tensors, ["nvfp4", "codebook", "mxfp8"])
+    files["safetensors"] = foreign.write(stored, path).read_bytes()
     return files, path
 
 
@@ -324,7 +363,7 @@ def test_gguf_faults_are_named(iris, tiny):
         (changed(data.index(b"ggml.tokens") + 19, huge), "texts"),
         (changed(data.index(b"ggml.token_type") + 23, huge), "more than the file holds"),
         (changed(shape, huge), "impossible size for a.weight"),
-        (changed(shape + 16, struct.pack("<I", gguf.GGMLQuantizationType.IQ2_XS)), "a.weight is quantised as IQ2_XS"),
+        (changed(shape, struct.pack("<QQI", 32, 1, gguf.GGMLQuantizationType.Q8_1)), "a.weight is quantised as Q8_1"),
         (changed(shape + 16, struct.pack("<I", 999)), "type 999"),
     ):
         Path("x.gguf").write_bytes(damaged)
