@@ -1,11 +1,12 @@
 """From declared settings to click's options, which `--help` shows in titled groups."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import click
 
-from iris_cli.errors import UsageError
+from iris_cli.cli.config import FLAGS, GROUP, Config, Flags
+from iris_cli.errors import IrisError, UsageError
 from iris_cli.request import SETTINGS
 from iris_cli.settings import Choice, File, Number, Setting, Switch, Text, Whole, flag
 
@@ -20,6 +21,7 @@ GROUPS = (
     "Device and memory",
     "Server",
     "Display",
+    GROUP,
 )
 
 
@@ -35,8 +37,17 @@ class Flag(click.Option):
             options["shell_complete"] = lambda _, __, start: [each for each in kind.names if each.startswith(start)]
         elif isinstance(kind, File):
             options["type"] = click.Path(readable=False)  # for shell completion
-        declarations = [*(setting.flags or [flag(name)]), name]
-        super().__init__(declarations, help=describe(setting), hidden=setting.group is None, **options)
+        if kind.metavar.startswith("["):  # its value may be left out
+            options |= {"is_flag": False, "flag_value": ""}
+        spellings = list(setting.flags or [flag(name)])
+        self.unlisted = isinstance(kind, Switch) and not name.startswith("no_") and "/" not in spellings[-1]
+        if self.unlisted:  # --no-NAME undoes a switch that is saved, or in an image's record
+            spellings.append(f" /--no-{setting.flag(name)[2:]}")
+        super().__init__([*spellings, name], help=describe(setting), hidden=setting.group is None, **options)
+
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
+        row = super().get_help_record(ctx)
+        return (row[0].partition(" / ")[0], row[1]) if row and self.unlisted else row
 
     def _read(self, context: click.Context, _: object, texts: tuple[str, ...]) -> Any:
         name, kind = str(self.name), self.setting.kind
@@ -61,21 +72,43 @@ class Command(click.Command):
                     formatter.write_dl(rows)
 
 
-# Settings of an image that the shell and the server take as flags, to be the defaults of all their images.
+# Settings of an image that the server takes as flags, to be the defaults of all its images.
 DEFAULTS = {name: SETTINGS[name] for name in ("base", "distilled", "metadata")}
 
 
-def command(*tables: Mapping[str, Setting]) -> Callable[[Callable[[dict[str, Any]], int]], click.Command]:
-    """A command with a flag for each of these settings. Its function takes the flags that were given."""
+def command(
+    *tables: Mapping[str, Setting], saved: Collection[str] | None = None
+) -> Callable[[Callable[[Flags], int]], click.Command]:
+    """A command with a flag for each of these settings. Its function takes those that were given, or are saved.
 
-    def decorate(function: Callable[[dict[str, Any]], int]) -> click.Command:
-        def call(**flags: Any) -> int:
-            return function({name: value for name, value in flags.items() if value is not None})
+    `saved` names the settings that it takes from the config file, if that isn't all of them.
+    """
+    settings = {name: each for table in (*tables, FLAGS) for name, each in table.items() if each.flags != ()}
 
-        flags = [Flag(name, each) for table in tables for name, each in table.items() if each.flags != ()]
-        return Command(function.__name__, params=[*flags], callback=call, help=function.__doc__)
+    def decorate(function: Callable[[Flags], int]) -> click.Command:
+        def call(**values: Any) -> int:
+            typed = {name: value for name, value in values.items() if value is not None}
+            chosen = Config(typed, lambda: all_settings() | settings)
+            flags = Flags(typed, chosen, settings if saved is None else saved)
+            try:
+                return function(flags)
+            except IrisError as error:
+                flags.explain(error, settings)
+                raise
+
+        options = [Flag(name, each) for name, each in settings.items()]
+        return Command(function.__name__, params=[*options], callback=call, help=function.__doc__)
 
     return decorate
+
+
+def all_settings() -> dict[str, Setting]:
+    """Those of every command. Where two declare one name, it is the first one's."""
+    root, settings = click.get_current_context().find_root().command, dict[str, Setting]()
+    assert isinstance(root, click.Group)
+    for option in (option for each in root.commands.values() for option in each.params if isinstance(option, Flag)):
+        settings.setdefault(str(option.name), option.setting)
+    return settings
 
 
 def describe(setting: Setting) -> str:

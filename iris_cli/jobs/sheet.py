@@ -64,7 +64,7 @@ class Caption:
     def _fitting(self, text: str) -> int:
         """How many of its first characters fit on a line."""
         ends = range(1, min(len(text), self.width // 3) + 1)
-        return max(4, bisect(ends, self.width, key=lambda end: self.font.getlength(text[:end])))
+        return max(4, bisect(ends, float(self.width), key=lambda end: self.font.getlength(text[:end])))
 
     def draw(self, pen: ImageDraw.ImageDraw, left: int, top: int) -> None:
         for index, line in enumerate(self.lines):

@@ -1,7 +1,6 @@
 """`--wildcards`: turn `{a|b}` and `__file__` in a prompt into one of their options, by the image's seed."""
 
 import json
-import os
 import random
 import re
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from iris_cli.errors import UsageError, first_line
+from iris_cli.files import expand_home
 from iris_cli.request import MAX_PROMPT, Verbatim
 
 DEFAULT_FOLDER = "wildcards"
@@ -45,7 +45,7 @@ class Braces:
 
 class Wildcards:
     def __init__(self, folder: str = "") -> None:
-        self.folder = Path(os.path.expanduser(folder or DEFAULT_FOLDER))  # noqa: PTH111, as Path raises for ~unknown
+        self.folder = Path(expand_home(folder or DEFAULT_FOLDER))
         if folder and not self.folder.is_dir():
             raise UsageError(f"there is no folder {self.folder} for --wildcards; check the path")
         self._files: dict[Path, Choice] = {}
