@@ -8,14 +8,21 @@ import subprocess
 import sys
 from pathlib import Path
 
+import foreign
 import numpy as np
 import pytest
+from checkpoints import factors
 from helpers import IRIS, environment, needs_pty, not_on_windows, photo, pixels
 from hypothesis import given
 from hypothesis import strategies as st
+from prompt_toolkit.completion import CompleteEvent
+from prompt_toolkit.document import Document
+from safetensors.torch import save_file
 
 from iris_cli import IrisError, Request
-from iris_cli.cli.shell.language import COMMANDS, Command, Default, Draw, parse
+from iris_cli.cli.shell.language import COMMANDS, Command, Default, Draw, Reference, parse
+from iris_cli.cli.shell.loop import Completions
+from iris_cli.hub.model_paths import ModelPaths
 from iris_cli.images.formats import read_record
 
 
@@ -45,6 +52,17 @@ from iris_cli.images.formats import read_record
         ("!sampler DPM++ 2M", Command("sampler", "dpmpp-2m")),
         ("!vae_tile_size default", Command("vae-tile-size", Default)),
         ("!exit", Command("quit")),
+        (" Exit ", Command("quit")),
+        ("quit", Command("quit")),
+        ("HELP", Command("help")),
+        ("exit sign", Draw("exit sign")),
+        ("!init $2", Command("init", Reference(2))),
+        ("!lora none", Command("lora", ())),
+        (
+            "!lora ink, wash:0.5; 'my styles/oil.safetensors':2",
+            Command("lora", ("ink, wash:0.5", "my styles/oil.safetensors:2")),
+        ),
+        ("!lora <lora:ink:0.5>, <lora:oil:1>", Command("lora", ("ink:0.5", "oil:1"))),
     ],
 )
 def test_the_language(line, meaning):
@@ -103,11 +121,11 @@ def test_a_prompt_is_kept_as_typed(text, size, references, size_last):
 
 @pytest.fixture
 def shell(iris, monkeypatch):
-    def call(*lines):
+    def call(*lines, flags=()):
         monkeypatch.setattr(
             sys, "stdin", io.TextIOWrapper(io.BytesIO("\r\n".join(lines).encode(errors="surrogateescape")))
         )
-        return iris("shell", "--backend", "cpu", "--dtype", "f32", "-o", "out")
+        return iris("shell", "--backend", "cpu", "--dtype", "f32", "-o", "out", *flags)
 
     return call
 
@@ -169,6 +187,73 @@ def test_every_setting_has_its_command(shell, exact):
     )
     want = Request("a cat", seed=1, sigmas=(1, 0.5), sampler="heun", circular_x=True, init="in.png")
     assert np.array_equal(pixels(shell(*lines, "a cat").out.strip()), exact.generate(want).image)
+
+
+def test_the_editing_settings_take_numbered_images(shell, exact):
+    photo(64, 64).convert("L").save("mask.png")
+    done = shell(
+        *("a cat", "!init $1", "!upscale 1.5", "a cat", "!upscale default", "!outpaint 16,0,0,0", "a cat"),
+        *("!outpaint default", "!mask-invert", "a cat", "!mask mask.png", "!mask-blur 2", "!mask-crop 8", "a cat"),
+        flags=("-S", 1, "-s", 1),
+    )
+    first, *edits = done.out.split()
+    masked = {"mask": "mask.png", "mask_invert": True, "mask_blur": 2, "mask_crop": 8}
+    for path, settings in zip(edits, ({"upscale": 1.5}, {"outpaint": (16, 0, 0, 0)}, masked), strict=True):
+        want = exact.generate(Request("a cat", seed=1, steps=1, init=first, **settings))
+        assert np.array_equal(pixels(path), want.image)
+    assert "outpaint: 16,0,0,0" in done.err and "iris: !mask-invert needs a mask; add !mask IMAGE" in done.err
+
+
+@pytest.fixture
+def loras(small):
+    Path("models/loras").mkdir(parents=True)
+    pairs = factors(foreign.read(small, "transformer"))
+    for name, sign in (("ink", 1), ("oil paint", -1)):
+        tensors = {f"transformer.{key}.lora_B.weight": sign * up for key, (up, _) in pairs.items()}
+        tensors |= {f"transformer.{key}.lora_A.weight": down for key, (_, down) in pairs.items()}
+        save_file(tensors, f"models/loras/{name}.safetensors")
+
+
+def test_loras_change_while_the_model_stays_loaded(shell, exact, loras):
+    done = shell(
+        *("a cat", "!lora oil paint:0.5", "!lora gone", "a cat", "a cat <lora:ink:2>", "!lora none", "a cat"),
+        *("!lora default", "!lora", "a cat <lora:gone:1>"),
+        flags=("-S", 1, "-s", 1, "--model-path", "models", "--lora", "ink", "-v"),
+    )
+    ink, oil = "models/loras/ink.safetensors", "models/loras/oil paint.safetensors:0.5"
+    wanted = [
+        exact.generate(Request("a cat", seed=1, steps=1, lora=each)) for each in ([ink], [oil], [oil, f"{ink}:2"], [])
+    ]
+    assert done.out.split() == [f"out/0000{number}-a-cat.png" for number in "1234"]
+    assert [pixels(path).tobytes() for path in done.out.split()] == [each.image.tobytes() for each in wanted]
+    assert len({each.image.tobytes() for each in wanted}) == 4
+    assert re.findall("^lora: (.*)", done.err, re.MULTILINE) == [
+        "oil paint.safetensors:0.5",
+        "none",
+        *["ink.safetensors:1"] * 2,
+    ]
+    assert (done.err.splitlines().count("load"), len(re.findall("^iris: .*gone", done.err, re.MULTILINE))) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("line", "offers"),
+    [
+        ("!sam", ["!sampler"]),
+        ("!sampler eu", ["euler", "euler-a"]),
+        ("!mask mod", ["els"]),
+        ("!lora ink:2; OI", ["oil paint"]),
+        ("a cat <lora:i", ["ink"]),
+        ("a mod", []),
+    ],
+)
+def test_tab(loras, line, offers):
+    found = Completions(ModelPaths([Path("models")])).get_completions(Document(line), CompleteEvent())
+    assert [each.text for each in found] == offers
+
+
+def test_wildcards_follow_each_images_seed(shell):
+    done = shell("!explore 4 {a|b|c}{d|e|f}", "help", "exit", "never drawn", flags=("-S", 0, "-s", 1, "--wildcards"))
+    assert [read_record(Path(path))["settings"]["prompt"] for path in done.out.split()] == ["cf", "af", "cf", "ae"]
 
 
 def test_a_repeated_prompt_is_not_encoded_again(shell):

@@ -2,25 +2,28 @@
 
 from typing import Any
 
-from iris_cli.cli.flags import DEFAULTS, command
+from iris_cli.cli.flags import command
 from iris_cli.cli.options import DisplayOptions
 from iris_cli.model_settings import ModelSettings
-from iris_cli.request import OUTPUT
+from iris_cli.request import FILES, IMAGE, OUTPUT, WRITTEN
 from iris_cli.settings import File, Setting, Switch, declared, take
 
 OWN = {
     "output": Setting(File("FOLDER"), OUTPUT, "Where every image goes. [a new temporary folder]", ("-o", "--output")),
     "overwrite": Setting(Switch(), OUTPUT, "Let !save replace any file."),
-    "verbose": declared(DisplayOptions)["verbose"],
+    "wildcards": Setting(File("[DIR]"), IMAGE, "Expand {a|b} and __file__ in prompts, by each image's seed."),
 }
+IMAGES = {name: each for name, each in WRITTEN.items() if name not in ("prompt", *FILES)}
+SHOWN = {name: declared(DisplayOptions)[name] for name in ("verbose", "show", "show_steps", "zoom")}
 
 
-@command(declared(ModelSettings), DEFAULTS, OWN)
+@command(IMAGES, declared(ModelSettings), OWN, SHOWN)
 def shell(flags: dict[str, Any]) -> int:
     """Keep a model warm, and make and edit images at a prompt."""
     model = ModelSettings(**take(ModelSettings, flags))
 
     from iris_cli.cli.shell.loop import run
 
-    output, overwrite, verbose = flags.pop("output", None), flags.pop("overwrite", False), flags.pop("verbose", False)
-    return run(model, flags, output, overwrite, verbose)
+    own = {name: flags.pop(name) for name in OWN if name in flags}
+    shown = take(DisplayOptions, flags)
+    return run(model, flags, shown, **own)

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
+from iris_cli import tags
 from iris_cli.cli.flags import describe
 from iris_cli.cli.options import DisplayOptions
 from iris_cli.errors import UsageError
+from iris_cli.files import expand_home
 from iris_cli.jobs.batch.guess import foreign_option
-from iris_cli.request import MAX_INPUTS, MAX_PROMPT, MIN_SIDE, WRITTEN
+from iris_cli.request import MAX_INPUTS, MAX_PROMPT, MIN_SIDE, PICTURE, WRITTEN
 from iris_cli.settings import File, Setting, Switch, declared
 
 MAX_EXPLORE = 100
@@ -29,6 +31,10 @@ class Draw(NamedTuple):
 
 class Default:
     """The value that returns a setting to its default."""
+
+
+class Reference(NamedTuple):
+    number: int | None  # as in a `Draw`
 
 
 class Command(NamedTuple):
@@ -52,7 +58,17 @@ def _path(text: str) -> str:
         text = text[1:-1]
     elif os.sep == "/":
         text = re.sub(r"\\(\W)", r"\1", text)
-    return os.path.expanduser(text)  # noqa: PTH111, as Path would drop a folder's last /
+    return expand_home(text)
+
+
+def _loras(text: str) -> tuple[str, ...]:
+    """A scale may follow a path's closing quote, and a tag may be pasted whole."""
+    if text.lower() == "none":
+        return ()
+    names = tags.loras(text) or [each.strip() for each in text.split(";") if each.strip()]
+    if tags.find(text) and tags.without(text):
+        raise ValueError("either tags or names")
+    return tuple(_path(re.sub(r"""(['"])(:[^'"]*)$""", r"\2\1", each)) for each in names)
 
 
 def _save(text: str) -> tuple[str | None, bool]:
@@ -79,7 +95,11 @@ def _syntax(name: str, setting: Setting) -> Syntax:
     def read(text: str) -> Any:
         if text.lower() == DEFAULT or (name, text) in (("steps", "0"), ("seed", "-1")):  # those two are iris.c's
             return Default
-        return _path(text) if isinstance(setting.kind, File) else setting.read(name, text)
+        if setting.kind is PICTURE and (match := REFERENCE.fullmatch(text)):
+            return Reference(int(match[1]) if match[1] else None)
+        if isinstance(setting.kind, File):
+            return _path(text)
+        return setting.read(name, _loras(text) if name == "lora" else text)
 
     about = describe(setting).partition(" [")[0]
     return (
@@ -95,6 +115,7 @@ SETTINGS |= {name: declared(DisplayOptions)[name] for name in ("show", "show_ste
 COMMANDS = {name.replace("_", "-"): _syntax(name, each) for name, each in SETTINGS.items()}
 COMMANDS |= {
     "power": COMMANDS["power-alpha"]._replace(about=SETTINGS["power"].help),
+    "lora": COMMANDS["lora"]._replace(about="Use these LoRAs, with ; between them, or none. The model stays loaded."),
     "size": Syntax("[WxH]", _size, "The size of new images. An edit keeps its first picture's."),
     "explore": Syntax("N PROMPT", _explore, "Make N images, each with the next seed."),
     "save": Syntax("[--overwrite] [PATH]", _save, "Copy the latest image to a file or folder, or to a new name here."),
@@ -102,6 +123,7 @@ COMMANDS |= {
     "help": Syntax("", None, "Print this."),
     "quit": Syntax("", None, "Leave. So does Ctrl-D, while Ctrl-C cancels only the image."),
 }
+BARE = ("help", "quit", "exit")  # these need no !
 ALIASES = {"exit": "quit", "showsteps": "show-steps"}
 HELP = "\n".join(
     f"  {usage:<28}{about}"
@@ -110,6 +132,8 @@ HELP = "\n".join(
         ("512x512 PROMPT", "Make it at this size, which may come last instead."),
         ("$ PROMPT", "Edit the latest image."),
         ("$1 $3 PROMPT", "Edit or combine those images."),
+        ("PROMPT <lora:NAME:SCALE>", "Add a LoRA for this image."),
+        ("!init $2", "A setting that takes a picture also takes an image's number."),
         ("!SETTING default", "Undo a setting. Alone, a setting's command prints its value, or flips a switch."),
         *((f"!{name} {syntax.argument}", syntax.about) for name, syntax in COMMANDS.items()),
     )
@@ -121,8 +145,8 @@ def parse(line: str) -> Draw | Command | None:
         raise UsageError(f"the line is over {MAX_PROMPT:,} characters; shorten it")
     if not (line := line.strip()):
         return None
-    if line.startswith("!"):
-        return _command(*line[1:].split(maxsplit=1))
+    if line.startswith("!") or line.lower() in BARE:
+        return _command(*line.removeprefix("!").split(maxsplit=1))
     return Command("size", size) if (size := _inline_size(line)) else _draw(line)
 
 
@@ -145,6 +169,11 @@ def _command(written: str = "", text: str = "") -> Draw | Command:
     except ValueError as wanted:
         raise UsageError(f"!{name} takes {wanted}, not {text[:40]!r}") from None
     return value if isinstance(value, Draw) else Command(name, value)
+
+
+def in_commands(message: str) -> str:
+    """An error that names flags, with the shell's commands in their place."""
+    return re.sub(r"(?<!\S)--([a-z-]+)", lambda flag: f"!{flag[1]}" if flag[1] in COMMANDS else flag[0], message)
 
 
 def _inline_size(word: str) -> Size | None:

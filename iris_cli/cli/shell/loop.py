@@ -1,11 +1,13 @@
 """Read the shell's lines, from a terminal or a pipe, and outlive whatever goes wrong with one."""
 
 import io
+import re
 import signal
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 from prompt_toolkit import PromptSession
@@ -16,15 +18,18 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from iris_cli.cache import cache_folder
 from iris_cli.cli.display import Display
 from iris_cli.cli.options import DisplayOptions
-from iris_cli.cli.shell.language import COMMANDS, Command, parse
+from iris_cli.cli.shell.language import COMMANDS, SETTINGS, Command, in_commands, parse
 from iris_cli.cli.shell.session import Session
 from iris_cli.engine.loading import open_pipeline
 from iris_cli.errors import IrisError, UsageError, first_line
 from iris_cli.events import Notice
+from iris_cli.hub.model_paths import ModelPaths
 from iris_cli.jobs.destination import Destination
 from iris_cli.jobs.executor import LocalExecutor
+from iris_cli.jobs.wildcards import Wildcards
 from iris_cli.model_settings import ModelSettings
-from iris_cli.request import Request
+from iris_cli.request import NEEDS, Request, override
+from iris_cli.settings import Choice, File
 
 
 @contextmanager
@@ -44,20 +49,51 @@ def listening(session: Session) -> Iterator[None]:
 
 
 class Completions(Completer):
-    """Commands, and the paths that two of them take."""
+    """Commands, and the paths, choices and LoRAs that they take."""
+
+    def __init__(self, paths: ModelPaths) -> None:
+        self.paths = paths
 
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterable[Completion]:
-        command, space, path = document.text_before_cursor.lstrip().partition(" ")
-        if command.lower() in ("!load", "!save") and space:
-            return PathCompleter(expanduser=True).get_completions(Document(path.lstrip()), complete_event)
-        names = WordCompleter([] if space else [f"!{name}" for name in COMMANDS], ignore_case=True, WORD=True)
-        return names.get_completions(document, complete_event)
+        line = document.text_before_cursor.lstrip()
+        command, space, argument = line.partition(" ")
+        name = command[1:].lower().replace("-", "_") if command.startswith("!") else ""
+        kind, words, files = SETTINGS[name].kind if name in SETTINGS else None, list[str](), False
+        if tag := re.search(r"<lora:([^<>:]*)$", line, re.IGNORECASE):
+            argument, words = tag[1], self._loras()
+        elif not space:
+            argument, words = command, [f"!{each}" for each in COMMANDS]
+        elif name == "lora":
+            argument, words, files = argument.rpartition(";")[2], self._loras(), True
+        elif isinstance(kind, Choice):
+            words = list(kind.names)
+        else:
+            files = name in ("load", "save") or isinstance(kind, File)
+        start = Document(argument.lstrip())
+        yield from WordCompleter(words, ignore_case=True, sentence=True).get_completions(start, complete_event)
+        if files:
+            yield from PathCompleter(expanduser=True).get_completions(start, complete_event)
+
+    def _loras(self) -> list[str]:
+        try:
+            return [each.name for each in self.paths.entries("lora")]
+        except IrisError:  # the line itself will say what is wrong with the folder
+            return []
 
 
-def run(model: ModelSettings, defaults: dict[str, Any], output: str | None, overwrite: bool, verbose: bool) -> int:
-    Request(**defaults)
+def run(
+    model: ModelSettings,
+    written: dict[str, Any],
+    shown: dict[str, Any],
+    output: str | None = None,
+    overwrite: bool = False,
+    wildcards: str | None = None,
+) -> int:
+    fields = override({}, written)
+    Request(**{name: value for name, value in fields.items() if name not in NEEDS})  # their picture comes later
+    expander = None if wildcards is None else Wildcards(wildcards)
     destination, typed = Destination(output), sys.stdin.isatty()
-    display = Display(DisplayOptions(verbose=verbose, show=sys.stderr.isatty(), zoom=1))
+    display = Display(replace(DisplayOptions(show=sys.stderr.isatty(), zoom=1), **shown))
     if destination.file:
         raise UsageError("the shell's -o is a folder for all its images; end the name in /")
     if output:
@@ -65,12 +101,12 @@ def run(model: ModelSettings, defaults: dict[str, Any], output: str | None, over
     with display:
         executor = LocalExecutor(open_pipeline(model, display))
     destination = destination if output else Destination(tempfile.mkdtemp(prefix="iris-") + "/")
-    session, failed = Session(executor, display, destination, defaults, overwrite), False
+    session, failed = Session(executor, display, destination, fields, overwrite, expander), False
     display.begin(executor.origin)
     display.say(f"{executor.origin.model} on {executor.origin.device}; images go to {destination.folder}")
     if typed:
-        display.say("Type a prompt, or !help.")
-    for text in _typed_lines(display) if typed else _piped_lines():
+        display.say("Type a prompt, or help.")
+    for text in _typed_lines(display, ModelPaths(model.model_folders)) if typed else _piped_lines():
         try:
             if (line := parse(text)) == Command("quit"):
                 break
@@ -82,7 +118,7 @@ def run(model: ModelSettings, defaults: dict[str, Any], output: str | None, over
                 raise
             display.say("cancelled")
         except (IrisError, OSError) as error:
-            display.error(first_line(error) if isinstance(error, OSError) else str(error))
+            display.error(first_line(error) if isinstance(error, OSError) else in_commands(str(error)))
             failed = True
     return int(failed and not typed)
 
@@ -92,9 +128,9 @@ def _piped_lines() -> Iterable[str]:
     return io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig", "surrogateescape")
 
 
-def _typed_lines(display: Display) -> Iterator[str]:
+def _typed_lines(display: Display, paths: ModelPaths) -> Iterator[str]:
     prompt: PromptSession[str] = PromptSession(
-        "iris> ", history=_history(display), completer=Completions(), complete_while_typing=False
+        "iris> ", history=_history(display), completer=Completions(paths), complete_while_typing=False
     )
     with suppress(EOFError):
         while True:

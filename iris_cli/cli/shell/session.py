@@ -7,7 +7,7 @@ from typing import Any
 
 from iris_cli import files
 from iris_cli.cli.display import Display
-from iris_cli.cli.shell.language import HELP, Command, Default, Draw
+from iris_cli.cli.shell.language import HELP, Command, Default, Draw, Reference
 from iris_cli.errors import UsageError
 from iris_cli.events import Event, Notice
 from iris_cli.images import formats, inputs, saving
@@ -16,6 +16,7 @@ from iris_cli.images.pictures import check_files, read_original, read_picture
 from iris_cli.jobs.destination import Destination
 from iris_cli.jobs.executor import Executor, Job
 from iris_cli.jobs.runner import Runner, Saved
+from iris_cli.jobs.wildcards import Wildcards
 from iris_cli.request import SCHEDULES, InputFile, Request, nth_seed, override, random_seed
 
 THE_MODELS = "the model's"
@@ -23,10 +24,17 @@ THE_MODELS = "the model's"
 
 class Session:
     def __init__(
-        self, executor: Executor, display: Display, destination: Destination, fields: dict[str, Any], overwrite: bool
+        self,
+        executor: Executor,
+        display: Display,
+        destination: Destination,
+        fields: dict[str, Any],
+        overwrite: bool,
+        wildcards: Wildcards | None,
     ) -> None:
         self.executor, self.display, self.destination, self.overwrite = executor, display, destination, overwrite
         self.fields = fields  # the settings in force
+        self.wildcards = wildcards
         self.images: list[Path | InputFile] = []  # $1, $2 and so on. A loaded picture stays in memory
         self.record: Record = {}  # of the last image that was made
         self.interrupted = False
@@ -46,6 +54,10 @@ class Session:
             self._save(*line.value or (None, False))
         elif line.name == "load":
             self._load(Path(line.value))
+        elif line.name == "lora":
+            self.display.say(self._set_loras(line.value))
+        elif isinstance(line.value, Reference):
+            self.display.say(self._set(line.name, self._image(line.value.number)))
         else:
             self.display.say(self._set(*line))
 
@@ -71,16 +83,21 @@ class Session:
         )
         if line.size or line.references:
             fields["width"], fields["height"] = line.size or (None, None)
-        request = Request(**fields)
-        seed, first = random_seed() if request.seed is None else request.seed, len(self.images) + 1
-        jobs = (
-            Job(
-                replace(request, seed=nth_seed(seed, copy)),
-                self.destination.numbered(first + copy, line.prompt),
-            )
-            for copy in range(line.copies)
-        )
+        seed = fields["seed"] if fields.get("seed", -1) >= 0 else random_seed()
+        requests = [self._request(fields, nth_seed(seed, copy)) for copy in range(line.copies)]
+        if line.copies > 1:  # one image is refused as quickly by making it
+            self.executor.check(requests[0])
+        numbered = enumerate(requests, len(self.images) + 1)
+        jobs = [Job(request, self.destination.numbered(number, request.text)) for number, request in numbered]
         Runner(self.executor, self, self.display.options.show_steps).run(jobs, line.copies, time.perf_counter())
+
+    def _request(self, fields: dict[str, Any], seed: int) -> Request:
+        changes: dict[str, Any] = {"seed": seed}
+        if self.wildcards:
+            changes |= {
+                name: self.wildcards.expand(fields.get(name, ""), seed) for name in ("prompt", "negative_prompt")
+            }
+        return Request(**fields | changes)
 
     def _load(self, source: Path) -> None:
         """Its number then means this picture whatever becomes of the file, and no copy of it is written anywhere."""
@@ -115,6 +132,15 @@ class Session:
         if loss := formats.loss(record, path):
             self.display(Notice("output", loss))
         self.display.say(f"saved {path}")
+
+    def _set_loras(self, names: Any) -> str:
+        """They are read now, so that a wrong one is refused here and changes nothing."""
+        loras = self.fields.get("lora") if names is None else None if names is Default else names
+        kind = {name: self.fields.get(name, False) for name in ("base", "distilled")}
+        record = self.executor.describe(Request(lora=loras, **kind))
+        self.fields = self.fields | {"lora": loras}
+        used = [f"{each['name']}:{each['scale']:g}" for each in record.get("files", ()) if each["part"] == "lora"]
+        return f"lora: {'; '.join(used) or 'none'}"
 
     def _set(self, command: str, value: Any) -> str:
         """Change a setting, unless there is no value to give it, and say what it is now."""
@@ -152,4 +178,6 @@ class Session:
 def _spelt(value: object) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
+    if isinstance(value, tuple):
+        return ",".join(map(_spelt, value))
     return "default" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
