@@ -10,7 +10,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from numpy.typing import NDArray
 
 from iris_cli.kernels.quant.formats import Packed as Packed
 from iris_cli.kernels.quant.quantize import Scaled as Scaled
-from iris_cli.kernels.weights import Lora
+from iris_cli.kernels.weights import Lora, Patch
 from iris_cli.kernels.weights import Weight as Weight
 
 Tensor = torch.Tensor
@@ -140,7 +139,15 @@ class Ops(ABC):
         """The bytes that `place` would take of the device's memory."""
 
     def place_lora(self, lora: Lora) -> Lora:
-        return replace(lora, left=self.upload(lora.left), right=self.upload(lora.right))
+        return lora.folded().map(self.upload)
+
+    def place_patch(self, patch: Patch) -> Patch:
+        vector, bias = (None if each is None else self.upload(each[None], F32) for each in (patch.vector, patch.bias))
+        gains = tuple(gain.map(lambda each: self.upload(each, F32)) for gain in patch.gains)
+        return Patch(tuple(map(self.place_lora, patch.loras)), gains, vector, bias)
+
+    def lora_footprint(self, lora: Lora) -> int:
+        return self.dtype.itemsize * lora.elements
 
     def operand(self, rows: int, cols: int, weight: Weight) -> Operand:
         """An empty input for a matmul with this weight, so that a norm or SwiGLU can quantise as it writes."""
@@ -151,6 +158,26 @@ class Ops(ABC):
     @abstractmethod
     def linear(self, x: Operand, weight: Weight, out: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias`, with the weight's LoRAs. `out` may be f32."""
+
+    def gained_matmul(self, x: Operand, weight: Weight, out: Tensor) -> None:
+        """`x @ weight.T` under the weight's gains, for `linear`. They scale x and the result, and never the weight."""
+        assert isinstance(x, Tensor)
+
+        def matmul(x: Tensor, rows: range, target: Tensor) -> Tensor:
+            whole = Weight(weight.parts, scales=weight.scales)
+            if len(rows) == weight.rows:
+                return self.linear(x, whole, target)
+            if weight.scales is None:
+                return self.linear(x, whole.take(rows), target)
+            return self.copy(self.linear(x, whole)[:, rows.start : rows.stop], target)
+
+        for rows, by_row, by_column in weight.gains:
+            target, scaled = out[:, rows.start : rows.stop], x
+            if by_column is not None:
+                self.add(scaled := self.copy(x, self.empty(*x.shape)), x, by_column)
+            matmul(scaled, rows, target)
+            if by_row is not None:
+                self.add(target, target if scaled is x else matmul(x, rows, self.empty(*target.shape)), by_row)
 
     @abstractmethod
     def dequantize(self, packed: Packed, out: Tensor) -> Tensor:

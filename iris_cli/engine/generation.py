@@ -89,6 +89,7 @@ class Generation:
         except FloatingPointError:
             if self.placement.stages[stage].ops.dtype != torch.float16:
                 raise
+        self.model.check_finite()
         self.transformer, self.predictors = None, {}
         title = self.placement.stages[stage].title
         self.timeline.emit(Notice("fallback", f"the {title} overflowed f16, so it runs again in f32, which is slower"))

@@ -115,6 +115,7 @@ class Pipeline:
             with self._ops.device.active():
                 return self._generate(request, Timeline(self._ops, emit), previews)
         except FloatingPointError:
+            self._model.check_finite()
             tried_f32 = self._ops.without_f16().dtype == F32
             remedy = "the model's files or the embeddings are damaged" if tried_f32 else "pass --dtype f32"
             message = f"the result is not finite (NaN or infinity), so no image was made; {remedy}"
@@ -162,10 +163,9 @@ class Pipeline:
         return self._model.read_loras([assembly.parse_lora(expand_home(name), self._paths) for name in names])
 
     def _use(self, loras: LoraSet) -> None:
-        now = self._placement.loras
-        if loras.fingerprint != now.fingerprint or any(each.stored.file.has_changed() for each in now.files):
+        if loras != self._placement.loras:
             self._placement.set_loras(loras)
-        self._prompts.key_by(loras.fingerprint)
+        self._prompts.key_by(loras.text_key)
 
     def _origin(self, loras: LoraSet) -> metadata.Origin:
         model, ops, sources = self._model, self._ops, self._model.sources
@@ -190,7 +190,7 @@ class Pipeline:
         return origin
 
     def _check_weights(self) -> None:
-        for file in (*self._model.mapped_files(), *(each.stored.file for each in self._placement.loras.files)):
+        for file in (*self._model.mapped_files(), *self._placement.loras.mapped_files()):
             if file.has_changed():
                 raise FatalError(
                     f"{file.path.name} was written to while it was loaded; start Iris again to load it anew"

@@ -55,6 +55,7 @@ class Placement:
 
     def set_loras(self, loras: LoraSet) -> None:
         self.loras, self.workload = loras, None
+        self.model.use_loras(loras)
         for slot in self.by_layer.values():
             slot.set_loras(self.model.overlay(slot.layer, loras))
 

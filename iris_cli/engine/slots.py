@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
-from dataclasses import replace
 
 from iris_cli.kernels.contract import Ops, Tensor
 from iris_cli.kernels.runtime.prefetch import Pinned
-from iris_cli.kernels.weights import Layer, Lora
+from iris_cli.kernels.weights import Layer, Patch
 
 SPREAD = 0.618  # multiples of it, modulo 1, are spread evenly however many there are
-Overlay = Mapping[str, tuple[Lora, ...]]
+Overlay = Mapping[str, Patch]
 
 
 class Slot:
@@ -27,31 +26,39 @@ class Slot:
         self.pinned: Pinned | None = None
         self.set_loras({})
 
-    def set_loras(self, loras: Overlay) -> None:
-        self.loras = loras
-        self.placed_loras: Overlay | None = None  # they stay on the device as long as the weights do
-        self.size = self.own_size + self.ops.dtype.itemsize * sum(
-            each.elements for own in loras.values() for each in own
-        )
+    def set_loras(self, patches: Overlay) -> None:
+        self.patches = {name: patch for name, patch in patches.items() if name in self.host}
+        self.vector_patches = {name: patch for name, patch in patches.items() if name not in self.host}
+        self.placed: Overlay = {}  # they stay on the device as long as the weights do
+        self.placed_vectors: Overlay = {}
+        loras = (lora for patch in patches.values() for lora in patch.loras)
+        self.size = self.own_size + sum(map(self.ops.lora_footprint, loras))
 
     def overlaid(self, layer: Layer) -> Layer:
         """The loaded layer with its LoRAs. Neither the kept weights nor their pinned copies ever hold those."""
-        if not self.loras:
+        if not self.patches and not self.vector_patches:
             return layer
+        self.place_vectors()
+        placed = self.placed or self._place(self.patches)
+        self.placed = {} if self.kept is None else placed
+        return layer | {name: layer[name].patched(patch) for name, patch in {**placed, **self.placed_vectors}.items()}
+
+    def _place(self, patches: Overlay) -> Overlay:
         with self.ops.device.active():
-            placed = self.placed_loras or {
-                name: tuple(map(self.ops.place_lora, own)) for name, own in self.loras.items()
-            }
-        self.placed_loras = None if self.kept is None else placed
-        return layer | {name: replace(layer[name], loras=own) for name, own in placed.items()}
+            return {name: self.ops.place_patch(patch) for name, patch in patches.items()}
 
     def place_vectors(self) -> None:
+        self._place_own_vectors()
+        if self.vector_patches and not self.placed_vectors:
+            self.placed_vectors = self._place(self.vector_patches)
+
+    def _place_own_vectors(self) -> None:
         if not self.vectors:
             with self.ops.device.active():
                 self.vectors = {name: self.ops.place(weight) for name, weight in self.host_vectors.items()}
 
     def load(self, *, pin: bool, keep: bool = False) -> Layer:
-        self.place_vectors()
+        self._place_own_vectors()
         with self.ops.device.active():
             if self.pinned:
                 return self.vectors | self.pinned.restore()
@@ -66,7 +73,7 @@ class Slot:
     def drop(self) -> None:
         if self.kept is not None and not self.kept.cancel():
             wait([self.kept])
-        self.kept = self.placed_loras = None
+        self.kept, self.placed = None, {}
 
 
 class Network:

@@ -147,7 +147,7 @@ def assemble(choice: Choice, on_event: Callback) -> Sources:
     assert name is not None
     parts, short, named = _others(replaced), short_name(name), choice.model is not None
     listed = next((family for family in families() if short in family.hub), None)
-    if short and listed and not (parts or listed.needs_folder or repos.on_disk(name, parts)):
+    if short and listed and not (parts or repos.on_disk(name, parts)):
         return Sources(listed, short, None, replaced, local=False, named=named)
     folder, name, local = repos.locate(name, on_event, parts)
     return Sources(family_of(folder), name, folder, replaced, local, named)

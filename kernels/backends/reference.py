@@ -70,7 +70,7 @@ class TorchOps(Ops):
 
     def footprint(self, weight: Weight, *, lossy: bool = False) -> int:
         size = self.dtype.itemsize
-        total = 8 * weight.rows + size * sum(each.elements for each in weight.loras)
+        total = 8 * weight.rows + sum(map(self.lora_footprint, weight.loras))
         for part in weight.parts:
             if part.ndim == 2 and self._quantizes(weight, lossy):
                 total += math.prod(part.shape)
@@ -86,14 +86,16 @@ class TorchOps(Ops):
     def linear(self, x: Operand, weight: Weight, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = self.empty(len(x), weight.rows)
-        if weight.scales is None:
+        if weight.gains:
+            self.gained_matmul(x, weight, out)
+        elif weight.scales is None:
             assert isinstance(x, Tensor)
             self._dense_matmul(x, weight.parts, out)
         else:
             self._scaled_matmul(x, Scaled(weight.data, weight.scales), out)
         for lora in weight.loras:
             assert isinstance(x, Tensor)
-            lora.add_to(out, x)
+            lora.add_to(out[:, lora.start : lora.start + lora.shape[0]], x)
         if weight.bias is not None:
             self._finish(out, weight.bias, None)
         return out

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from iris_cli.kernels.contract import F32, FLAT, Operand, Ops, Packed, Tensor, Update, Weight, Wrap
 from iris_cli.kernels.quant.formats import FORMATS, RARE_FORMATS, RUN
 from iris_cli.kernels.runtime import xoshiro
-from iris_cli.kernels.weights import Lora
+from iris_cli.kernels.weights import Gain, Loha, Lokr, Lora, Patch
 
 # Relative error allowed. The 16-bit figures are about two roundings of the result.
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 5e-3, torch.float16: 7e-4}
@@ -117,12 +117,35 @@ def adapted_linear(b: Bench, rows: int, lossy: bool = False) -> Run:
     (x, x64), out = b.input(rows, 512), b.output(rows, 112)
     parts = (random_packed(b.random, "Q8_0", 48, 512), b.host(24, 512) / 32, random_packed(b.random, "Q4_K", 40, 512))
     lora = Lora(b.host(60, 4) / 4, b.host(4, 512) / 32, start=3)
-    lokr = Lora(b.host(4, 8) / 4, b.host(20, 64) / 16, range(7, 77), start=40)
+    lokr = Lokr(b.host(4, 8) / 4, b.host(20, 64) / 16, range(7, 77), start=40)
     matrix = b.exact(torch.cat([part.float() for part in parts]))
-    matrix[3:63] += b.exact(lora.left) @ b.exact(lora.right)
+    matrix[3:63] += b.exact(lora.matrix())
     matrix[40:110] += torch.kron(b.exact(lokr.left), b.exact(lokr.right))[7:77]
     weight = b.ops.place(Weight(parts, loras=(lora, lokr)), lossy=lossy)
     return lambda: [b.ops.linear(x, weight, out)], [x64 @ matrix.T]
+
+
+def patched_linear(b: Bench, rows: int, lossy: bool = False) -> Run:
+    """A difference, both forms of a LoHa and a scaled LoKr, over gains of every kind that cut across the parts."""
+
+    def row(size: int, mean: float = 0.0) -> Tensor:
+        return b.host(1, size, scale=0.2, mean=mean, dtype=F32)
+
+    def loha(rank: int, start: int) -> Loha:
+        first, second = ((b.host(32, rank) / rank**0.5, b.host(rank, 64) / 8) for _ in range(2))
+        return Loha(*first, *second, start=start, scale=2)
+
+    (x, x64), out = b.input(rows, 64), b.output(rows, 96)
+    parts = (random_packed(b.random, "Q8_0", 40, 64), b.host(56, 64) / 8)
+    lokr = Lokr(b.host(4, 8) / 4, b.host(20, 8) / 16, range(7, 77), row(70, 1), row(64, 1), start=20)
+    loras = Lora(b.host(30, 64) / 32, None, start=5, scale=-0.5), loha(3, 0), loha(8, 60), lokr
+    gains = Gain(range(16), row(16), None), Gain(range(16, 48), None, row(64)), Gain(range(48, 96), row(48), row(64))
+    patch, matrix = Patch(loras, gains, bias=row(96)[0]), torch.cat([part.float() for part in parts])
+    weight = b.ops.place(Weight(parts), lossy=lossy).patched(b.ops.place_patch(patch))
+    assert patch.bias is not None
+    return lambda: [b.ops.linear(x, weight, out)], [
+        x64 @ b.exact(matrix + patch.difference(matrix)).T + b.exact(patch.bias)
+    ]
 
 
 def layer_norm(b: Bench, rows: int, cols: int) -> Run:
@@ -345,6 +368,7 @@ CASES = [
     case(dequantize, "e4m3", 1, 16),
     case(dequantize, "int8", 7, 512, rotation=256),
     case(adapted_linear, 19),
+    case(patched_linear, 19),
     *(case(norm, *size) for norm in (layer_norm, rms_norm) for size in ((37, 3072), (5, 2560), (3, 4096), (9, 77))),
     case(sandwich_norm, 37, 3840),
     case(sandwich_norm, 9, 77, gated=False),
@@ -400,6 +424,7 @@ QUANTIZED = [
         case(outliers, 256, 12288, 128),
         case(outliers, 1, 256, 48),
         case(adapted_linear, 19, lossy=True),
+        case(patched_linear, 19, lossy=True),
         case(quantized_block, 37, 3072, 9216),
         case(quantized_block, 130, 256, 768),
     )

@@ -53,7 +53,6 @@ class Family:
     width: Callable[[Shapes], int | None] = lambda _: None  # which of its sizes a transformer file is
     folder_is_distilled: Callable[[Path], bool | None] = lambda _: None  # by its configs, if they show it
     flow_map_module: str | None = None  # one that only its distilled transformer has, if that is a flow map
-    needs_folder: bool = False  # for configs that its single files don't imply
     max_references: int = MAX_INPUTS
     max_tokens: int = 4096
 

@@ -7,15 +7,16 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from iris_cli.errors import IrisError
-from iris_cli.kernels.contract import Ops, Tensor
-from iris_cli.kernels.weights import Layer, Lora
+from iris_cli.kernels.contract import Operand, Ops, Tensor, Weight
+from iris_cli.kernels.weights import Layer, Patch
 from iris_cli.models.families import family_of, network_kinds, variant
 from iris_cli.models.families.sources import Sources
 from iris_cli.models.families.stages import Stage, Workload
 from iris_cli.models.loading import layout, storage
 from iris_cli.models.loading.checkpoint import Checkpoint, Weights
 from iris_cli.models.loading.config import Config
-from iris_cli.models.loading.lora import LoraFile, LoraSet
+from iris_cli.models.loading.lora import LoraCache, LoraSet
+from iris_cli.models.loading.lora_targets import LoraTargets
 from iris_cli.models.loading.mapped_file import MappedFile
 from iris_cli.models.loading.network_kind import Shapes
 from iris_cli.models.sampling import noise
@@ -96,16 +97,27 @@ class Model(ABC):
         other = "transformer" in self.sources.replaced and self._folder_variant.distilled not in (None, distilled)
         return self.scheduler_shift if self.scheduler_shift and not other else self.family.recipe(distilled).shift
 
-    def read_loras(self, files: Sequence[tuple[Path, float]]) -> LoraSet:
-        if not files:
-            return LoraSet((), {}, {})
-        checkpoint = self.parts["transformer"]
-        shapes = checkpoint.matrices()
-        names = self.family.transformer.key_map(Shapes(checkpoint.path, shapes, {}))
-        return LoraSet([LoraFile(path, scale, network_kinds()) for path, scale in files], shapes, names)
+    def check_finite(self) -> None:
+        """After a result that isn't finite: raise if a weight is the cause."""
+        for checkpoint in self.parts.values():
+            checkpoint.check_finite()
 
-    def overlay(self, layer: Layer, loras: LoraSet) -> dict[str, tuple[Lora, ...]]:
-        """The LoRAs for the weights of a host stem or block, by their names."""
+    def read_loras(self, files: Sequence[tuple[Path, float]]) -> LoraSet:
+        return self._lora_cache.read(files) if files else LoraSet()
+
+    @cached_property
+    def _lora_cache(self) -> LoraCache:
+        transformer, text = self.parts["transformer"], self.parts["text_encoder"]
+        names = self.family.transformer.key_map(Shapes(transformer.path, {}, {}))
+        targets = LoraTargets(transformer.taken | text.taken, names, transformer.unread + text.unread)
+        return LoraCache(targets, [name.removesuffix(".weight") for name in text.taken], network_kinds())
+
+    def use_loras(self, loras: LoraSet) -> None:
+        """For the one weight that stays on the host. `overlay` serves those that are placed."""
+        self.text.embedding_patch = loras.over(self.text.embedding)
+
+    def overlay(self, layer: Layer, loras: LoraSet) -> dict[str, Patch]:
+        """What the LoRAs do to the weights of a host stem or block, by their names."""
         return {name: found for name, weight in layer.items() if (found := loras.over(weight))}
 
     def stages(self, ops: Ops, load: Workload) -> dict[str, Stage]:
@@ -153,6 +165,11 @@ class Model(ABC):
     @abstractmethod
     def predictor(self, ops: Ops, stem: Layer, conditioning: Conditioning) -> Predict:
         """The transformer for one conditioning, with all that no step changes computed once."""
+
+
+def shared_operand(ops: Ops, rows: int, cols: int, *weights: Weight) -> Operand:
+    """An input for several matmuls. It can't be quantised if any of them has a LoRA."""
+    return ops.operand(rows, cols, max(weights, key=lambda weight: bool(weight.loras)))
 
 
 def element_bytes(ops: Ops) -> int:

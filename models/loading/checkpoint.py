@@ -8,11 +8,11 @@ from typing import Protocol
 
 import torch
 
-from iris_cli.errors import IrisError
+from iris_cli.errors import FatalError, IrisError
 from iris_cli.kernels.contract import Packed, Tensor, Weight
 from iris_cli.kernels.weights import Layer as Layer
 from iris_cli.kernels.weights import Matrix
-from iris_cli.models.loading import layout, single_file, storage
+from iris_cli.models.loading import finite, layout, single_file, storage
 from iris_cli.models.loading.config import OTHER, Config
 from iris_cli.models.loading.network_kind import NetworkKind, Values
 
@@ -57,7 +57,9 @@ class Checkpoint:
             for name, (theirs, tensor) in found.items():
                 self.tensors[name], self.origins[name] = tensor, (path, theirs)
             self.config, self.basis = Config(path, kind.config(shapes, replaced_config)), "the rest of the model"
-        self.unused = set(self.tensors)
+        self.taken: dict[str, Matrix] = {}  # by the network, in the shapes that it asked for
+        self.unread = kind.unused  # how the names begin of tensors that the network has no use for
+        self._finite = False
 
     def matrix(self, name: str, shape: tuple[int, ...]) -> Matrix:
         """Still packed, if it is stored so."""
@@ -67,12 +69,14 @@ class Checkpoint:
         tensor, where = self.tensors[name], "{}: the tensor {}".format(*self.origins[name])
         if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
             raise IrisError(f"{where} is {list(tensor.shape)}, but {self.basis} implies {list(shape)}; {OTHER}")
-        self.unused.discard(name)
         if isinstance(tensor, Packed):
-            return tensor if tensor.shape == shape else tensor.float().view(shape)
-        if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+            tensor = tensor if tensor.shape == shape else tensor.float().view(shape)
+        elif tensor.dtype in (torch.bfloat16, torch.float16, torch.float32):
+            tensor = tensor.view(shape)
+        else:
             raise IrisError(f"{where} is stored as {tensor.dtype}; use a model in bf16, f16 or f32")
-        return tensor.view(shape)
+        self.taken[name] = tensor
+        return tensor
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         found = self.matrix(name, shape)
@@ -87,17 +91,29 @@ class Checkpoint:
             layer[ours] = Weight(parts, torch.cat(biases) if bias else None, modules=tuple(starts))
         return layer
 
-    def matrices(self) -> dict[str, tuple[int, ...]]:
-        """The shapes of the modules that a LoRA can change."""
-        weights = ((name, tensor) for name, tensor in self.tensors.items() if name.endswith(".weight"))
-        return {name.removesuffix(".weight"): tuple(tensor.shape) for name, tensor in weights if tensor.ndim == 2}
-
     def finish(self, *unneeded: str) -> None:
         """Refuse tensors that nothing took, apart from those with these prefixes: they would belong in the result.
 
         A name without a dot is in no layer. It is a note that the saving program left, such as `alphas_cumprod`.
         """
-        for name in sorted(self.unused):
-            if "." in name and not name.startswith(unneeded):
+        self.unread += unneeded
+        for name in sorted(self.tensors.keys() - self.taken.keys()):
+            if "." in name and not name.startswith(self.unread):
                 file, theirs = self.origins[name]
                 raise IrisError(f"{file} holds the tensor {theirs}, which {self.basis} doesn't imply; {OTHER}")
+        if not finite.look_finite(list(self.taken.values())):
+            self.check_finite()
+
+    def check_finite(self) -> None:
+        """Name a tensor that holds NaN or infinity. It reads every weight, so it waits until there is a reason to."""
+        if self._finite:
+            return
+        for name, tensor in self.taken.items():
+            if not finite.is_finite(tensor):
+                file, theirs = self.origins[name]
+                raise FatalError(
+                    f"{file} is damaged: the tensor {theirs} is not finite (it holds NaN or infinity); "
+                    "use another file, or download it again if its checksum isn't the published one",
+                    "not_finite",
+                )
+        self._finite = True

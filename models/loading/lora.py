@@ -1,135 +1,150 @@
-"""Read a LoRA or LoKr file, in any trainer's naming, into LoRAs for a transformer's modules."""
+"""The LoRAs of an image, and the files that are kept ready for the next ones."""
 
-import json
-import math
-import re
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from iris_cli.errors import IrisError
+import torch
+
+from iris_cli.errors import IrisError, first_line
 from iris_cli.kernels.contract import Tensor
-from iris_cli.kernels.weights import Lora, Weight
-from iris_cli.models.loading import single_file, storage
-from iris_cli.models.loading.config import Config
-from iris_cli.models.loading.key_maps import KeyMap
+from iris_cli.kernels.weights import Gain, Lora, Matrix, Patch, Weight
+from iris_cli.models.loading import storage
+from iris_cli.models.loading.lora_file import LoraFile, settings_file
+from iris_cli.models.loading.lora_targets import Change, LoraTargets
+from iris_cli.models.loading.mapped_file import MappedFile
 from iris_cli.models.loading.network_kind import NetworkKind
 
-KEY = re.compile(r"(.+)\.(?:(lora_[AB]|lora[._](?:down|up))(?:\.default\w*)?\.weight|(alpha|lokr_w[12](?:_[ab])?))")
-ROLES = {"lora_A": "down", "lora_B": "up"}
-# Trainers join a module's path with dots or with underscores, so all names are compared with underscores.
-PREFIX = re.compile(r"(base_model|model|diffusion_model|transformer|unet|lora|lycoris)_+")
+KEPT_BYTES = 2 << 30  # of the files that were used last
 
 
-class LoraFile:
-    def __init__(self, path: Path, scale: float, kinds: Collection[NetworkKind] = ()) -> None:
-        self.path, self.scale, self.stored = path, scale, storage.read(path)
-        self.tensors, metadata, _ = self.stored
-        if not self.tensors or any(kind.prefix(self.tensors) is not None for kind in kinds):
-            raise single_file.misplaced(path, self.tensors, "a LoRA", kinds)
-        self.modules: dict[str, dict[str, Tensor]] = {}
-        for name, tensor in sorted(self.tensors.items()):
-            if not (match := KEY.fullmatch(name)):
-                raise IrisError(f"{path}: the tensor {name} is no part of a plain LoRA or LoKr; use one of those")
-            role = match[3] or ROLES.get(match[2], match[2][5:])
-            self.modules.setdefault(match[1], {})[role] = tensor.float()
-        self.settings = self._peft_settings(metadata)
-        self.fingerprint = storage.fingerprint([self.stored], self.settings.values)
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """A file that has been read and matched to the model."""
 
-    def loras(self, shapes: Mapping[str, tuple[int, ...]], key_map: KeyMap) -> list[tuple[str, Lora]]:
-        """For the matrices of these shapes, by diffusers' module names."""
-        known = {_flat(name): targets for name, targets in key_map.items() if targets[0][0] in shapes}
-        known |= {_flat(name): ((name, 0),) for name in shapes}
-        found = {}
-        for module in self.modules:
-            name = _flat(module)
-            while name not in known and (prefix := PREFIX.match(name)):
-                name = name[prefix.end() :]
-            if name not in known:
-                raise self._foreign(f"the key {module} matches no matrix of the transformer")
-            found[module] = name
-
-        # Some files hold one change twice, fused and split. As in diffusers, the one under its own names counts.
-        native = {known[name][0][0] for name in found.values() if name == _flat(known[name][0][0])}
-        loras = []
-        for module, name in found.items():
-            targets, lora = known[name], self._lora(module)
-            if name != _flat(targets[0][0]) and all(target in native for target, _ in targets):
-                continue
-            whole = [shapes[target] for target in dict(targets) if target in shapes]
-            if lora.shape != (shape := (sum(rows for rows, _ in whole), whole[0][1])):
-                raise self._foreign(f"the key {module} is for a {list(lora.shape)} matrix, not {list(shape)}")
-            share = shape[0] // len(targets)
-            for index, (target, position) in enumerate(targets):
-                rows = range(index * share, (index + 1) * share)
-                loras += [(target, piece) for piece in lora.moved(rows, position * share)]
-        return loras
-
-    def _foreign(self, fault: str) -> IrisError:
-        return IrisError(f"{self.path}: {fault}; use a LoRA made for this model")
-
-    def _lora(self, module: str) -> Lora:
-        own = dict(self.modules[module])
-        alpha, rank = own.pop("alpha", None), None
-        broken = IrisError(f"{self.path}: the tensors of {module} don't make a LoRA; download or copy it again")
-        if any(t.ndim != 2 or not t.numel() for t in own.values()) or (alpha is not None and alpha.numel() != 1):
-            raise broken
-        for whole in ("lokr_w1", "lokr_w2"):
-            if f"{whole}_a" in own and f"{whole}_b" in own and own[f"{whole}_a"].shape[1] == len(own[f"{whole}_b"]):
-                rank = len(own[f"{whole}_b"])
-                own[whole] = own.pop(f"{whole}_a") @ own.pop(f"{whole}_b")
-        if own.keys() == {"up", "down"} and own["up"].shape[1] == len(own["down"]):
-            lora, rank = Lora(own["up"], own["down"]), len(own["down"])
-        elif own.keys() == {"lokr_w1", "lokr_w2"}:
-            lora = Lora(own["lokr_w1"], own["lokr_w2"], range(len(own["lokr_w1"]) * len(own["lokr_w2"])))
-        else:
-            raise broken
-        factor = 1.0  # a LoKr of two full factors has no rank, and its alpha means nothing
-        if rank is not None:
-            factor = self._peft_factor(module, rank) if alpha is None else float(alpha) / rank
-        return replace(lora, left=lora.left * (factor * self.scale))
-
-    def _peft_settings(self, metadata: Mapping[str, Any]) -> Config:
-        """diffusers keeps them in the file's header, and peft in a file beside it."""
-        beside = self.path.with_name("adapter_config.json")
-        if self.path.name == "adapter_model.safetensors" and beside.is_file():
-            return Config(beside)
-        try:
-            values = json.loads(metadata.get("lora_adapter_metadata", "{}"))
-            return Config(self.path, {name.removeprefix("transformer."): value for name, value in values.items()})
-        except (ValueError, TypeError, AttributeError, RecursionError) as error:
-            raise IrisError(f"{self.path}: lora_adapter_metadata is damaged; download or copy it again") from error
-
-    def _peft_factor(self, module: str, rank: int) -> float:
-        settings, pattern = self.settings, self.settings.get("alpha_pattern", {})
-        if not isinstance(pattern, dict) or not all(re.fullmatch(r"[\w.-]+", name) for name in pattern):
-            raise settings.fault("alpha_pattern", "plain module names")
-        own = (value for name, value in pattern.items() if f".{module}".endswith(f".{name}"))
-        alpha = Config(settings.path, {"lora_alpha": next(own, settings.get("lora_alpha"))}).number("lora_alpha", rank)
-        return alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
+    file: LoraFile
+    stamp: tuple[int, ...]
+    changes: Mapping[str, Change]
+    changes_text: bool
+    size: int  # in memory, roughly
 
 
+class ScaledLora(NamedTuple):
+    path: Path
+    scale: float
+    prepared: Prepared
+
+    @property
+    def fingerprint(self) -> str:
+        return self.prepared.file.fingerprint
+
+    @property
+    def tensors(self) -> Mapping[str, Matrix]:
+        return self.prepared.file.tensors
+
+
+@dataclass(frozen=True)
 class LoraSet:
-    """The LoRAs of an image. They are laid over a model's weights as those are used, and never become part of them."""
+    """They are laid over a model's weights as those are used, and never become part of them.
 
-    def __init__(self, files: Sequence[LoraFile], shapes: Mapping[str, tuple[int, ...]], key_map: KeyMap) -> None:
-        self.files, self.by_module = files, defaultdict[str, list[Lora]](list)
-        self.fingerprint = storage.digest(*((file.fingerprint, float(file.scale)) for file in files))
-        for file in files:
-            for module, lora in file.loras(shapes, key_map):
-                self.by_module[module].append(lora)
+    Each is relative to the model's own weights, so several add up. Two sets are equal if they do the same.
+    """
 
-    def over(self, weight: Weight) -> tuple[Lora, ...]:
-        """Those for the rows of a host weight."""
-        return tuple(
-            share
-            for module, start in weight.modules
-            for lora in self.by_module.get(module, ())
-            for share in lora.moved(range(-start, weight.rows - start), 0)
+    files: tuple[ScaledLora, ...] = ()
+
+    @property
+    def fingerprint(self) -> str:
+        return storage.digest(*((file.fingerprint, float(file.scale)) for file in self.files))
+
+    @property
+    def text_key(self) -> str:
+        """The same for all sets under which a prompt has the same encoding."""
+        own = (each for each in self.files if each.scale and each.prepared.changes_text)
+        return " ".join(f"{each.fingerprint}{each.prepared.stamp}{each.scale}" for each in own)
+
+    def mapped_files(self) -> Iterator[MappedFile]:
+        return (each.prepared.file.mapped for each in self.files if each.prepared.file.mapped is not None)
+
+    def over(self, weight: Weight) -> Patch | None:
+        """What they do to a host weight, if anything."""
+        loras: list[Lora] = []
+        terms: dict[str, Tensor] = {}
+        by_column: dict[int, Tensor] = {}  # by a module's first row
+        for module, start in weight.modules:
+            for _, scale, prepared in self.files:
+                if not scale or (change := prepared.changes.get(module)) is None:
+                    continue
+                shares = (each for lora in change.loras for each in lora.moved(range(-start, weight.rows - start), 0))
+                loras += [replace(each, scale=each.scale * scale) for each in shares]
+                for name, values in change.terms.items():
+                    if name == "by_column":
+                        by_column[max(start, 0)] = by_column.get(max(start, 0), 0) + scale * values
+                    else:
+                        own = values[:, max(-start, 0) : weight.rows - start]
+                        whole = terms.setdefault(name, torch.zeros(1, weight.rows))
+                        whole[:, max(start, 0) :][:, : own.shape[1]] += scale * own
+        if not loras and not terms:
+            return None
+        return Patch(
+            tuple(loras),
+            _gains(weight, terms.get("by_row"), by_column),
+            weight.data + terms["vector"][0] if "vector" in terms else None,
+            weight.bias + terms["bias"][0] if "bias" in terms and weight.bias is not None else None,
         )
 
 
-def _flat(name: str) -> str:
-    return name.replace(".", "_")
+def _gains(weight: Weight, by_row: Tensor | None, by_column: Mapping[int, Tensor]) -> tuple[Gain, ...]:
+    if not by_column:
+        return () if by_row is None else (Gain(range(weight.rows), by_row, None),)
+    gains: list[Gain] = []
+    for start, stop in pairwise([*(max(start, 0) for _, start in weight.modules), weight.rows]):
+        columns, last = by_column.get(start), gains[-1].by_column if gains else None
+        if columns is not None and last is not None and torch.equal(columns, last):  # as for a fused q, k and v
+            start = gains.pop().rows.start
+        gains.append(Gain(range(start, stop), None if by_row is None else by_row[:, start:stop], columns))
+    return tuple(gains)
+
+
+class LoraCache:
+    """A model's prepared files: those in use, and the latest others. One that has changed on disk is read again."""
+
+    def __init__(self, targets: LoraTargets, text_modules: Collection[str], kinds: Collection[NetworkKind]) -> None:
+        self.targets, self.text_modules, self.kinds = targets, set(text_modules), kinds
+        self.alive = weakref.WeakValueDictionary[Path, Prepared]()
+        self.latest = OrderedDict[Path, Prepared]()
+        self.lock = threading.Lock()  # a server checks requests while it draws
+
+    def read(self, files: Sequence[tuple[Path, float]]) -> LoraSet:
+        with self.lock:
+            return LoraSet(tuple(ScaledLora(path, scale, self._prepared(path)) for path, scale in files))
+
+    def _prepared(self, path: Path) -> Prepared:
+        key, stamp = path.absolute(), _stamp(path)
+        prepared = self.alive.get(key)
+        self.latest.pop(key, None)
+        if prepared is None or prepared.stamp != stamp:
+            file = LoraFile(path, self.kinds)
+            changes = self.targets.changes(file)
+            size = sum(tensor.nbytes for tensor in file.tensors.values())
+            if any(adapter.magnitude is not None for adapter in file.adapters.values()):
+                size *= 3  # with a factor of each module again, in f32
+            prepared = Prepared(file, stamp, changes, not self.text_modules.isdisjoint(changes), size)
+            self.alive[key] = prepared
+        if prepared.file.mapped is None:  # Windows lets nobody replace a mapped file
+            self.latest[key] = prepared
+            while sum(each.size for each in self.latest.values()) > KEPT_BYTES:
+                self.latest.popitem(last=False)
+        return prepared
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        stats = [each.stat() for each in (path, settings_file(path)) if each]
+    except OSError as error:
+        raise IrisError(f"can't read {path} ({first_line(error)}); check the path") from error
+    return tuple(number for each in stats for number in (each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns))

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from iris_cli.kernels.contract import Ops, Tensor
+from iris_cli.kernels.contract import Ops, Tensor, Weight
+from iris_cli.kernels.weights import Patch
 from iris_cli.models.loading.checkpoint import Weights
 
 
 class TextEncoder(Protocol):
     weights: Weights
+    embedding: Weight  # it stays on the host, since a prompt reads only its own rows
+    embedding_patch: Patch | None
     vocabulary: int
     output_width: int
 

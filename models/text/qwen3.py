@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from iris_cli.errors import IrisError
 from iris_cli.kernels.contract import F32, Ops, Tensor, Update, columns
+from iris_cli.kernels.weights import Patch
 from iris_cli.models import headroom
 from iris_cli.models.loading.checkpoint import Checkpoint, Table, Weights
 from iris_cli.models.positions import axis_table
@@ -43,8 +44,8 @@ class Qwen3:
             "mlp_in": {"mlp.gate_proj": (mlp, d), "mlp.up_proj": (mlp, d)},
             "mlp_out": {"mlp.down_proj": (d, mlp)},
         }
-        # The table stays mapped on the host: a prompt reads only its own rows.
-        self.embedding = checkpoint.matrix(f"{root}embed_tokens.weight", (self.vocabulary, d))
+        self.embedding = checkpoint.layer({"table": {"embed_tokens": (self.vocabulary, d)}}, root)["table"]
+        self.embedding_patch: Patch | None = None
         # transformers reports the very last layer's output after the final norm, and all others without it.
         stem = checkpoint.layer({"last_norm": {"norm": (d,)}}, root) if layers == taps[-1] else {}
         self.weights = Weights(stem, [checkpoint.layer(block, f"{root}layers.{i}.") for i in range(taps[-1])])
@@ -60,6 +61,13 @@ class Qwen3:
         inputs = 3 * self.width + 2 * sum(self.qkv) + 3 * self.mlp + 3 * self.output_width
         return tokens * (4 * self.width + element * inputs)
 
+    def _embed(self, ids: list[int]) -> Tensor:
+        rows = self.embedding.parts[0][ids].float()
+        if self.embedding_patch is not None:
+            for row, token in zip(rows.split(1), ids, strict=True):
+                row += self.embedding_patch.difference(row, token)
+        return rows
+
     def encode(
         self,
         ops: Ops,
@@ -70,7 +78,7 @@ class Qwen3:
     ) -> Tensor:
         tokens, real = len(ids) + len(padding), len(ids)
         x = ops.empty(tokens, self.width, dtype=F32)
-        rows = ops.upload(self.embedding[[*ids, *padding[:1]]].float(), F32)
+        rows = ops.upload(self._embed([*ids, *padding[:1]]), F32)
         ops.copy(rows[:real], x[:real])
         if padding:
             ops.copy(rows[real:], x[real:])

@@ -26,7 +26,7 @@ class MpsOps(TorchOps):
         for lora in weight.loras:  # each in a buffer of its own, as in `_matmul`
             assert isinstance(x, Tensor)
             change = out.new_zeros(len(x), lora.shape[0])
-            replace(lora, start=0).add_to(change, x)
+            lora.add_to(change, x)
             self.add(out[:, lora.start : lora.start + lora.shape[0]], change)
         return out
 

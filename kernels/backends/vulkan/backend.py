@@ -16,7 +16,7 @@ from iris_cli.kernels.backends.vulkan.device import Limits, VulkanDevice, buffer
 from iris_cli.kernels.backends.vulkan.matmuls import DENSE, TILE, MatmulOps
 from iris_cli.kernels.contract import F32, Packed, Tensor, Weight
 from iris_cli.kernels.runtime import xoshiro
-from iris_cli.kernels.weights import Lora, Matrix
+from iris_cli.kernels.weights import Loha, Lokr, Lora, Matrix
 
 QUERIES = 64  # a workgroup's rows, in attention.wgsl
 WORKGROUP_BYTES = 22 << 10
@@ -54,6 +54,9 @@ class VulkanOps(MatmulOps):
     def place_lora(self, lora: Lora) -> Lora:
         return self.place(Weight((), loras=(lora,))).loras[0]
 
+    def lora_footprint(self, lora: Lora) -> int:
+        return F32.itemsize * (lora.expanded_elements if isinstance(lora, Loha) else lora.elements)
+
     def footprint(self, weight: Weight, *, lossy: bool = False) -> int:
         sizes = []
 
@@ -83,8 +86,12 @@ class VulkanOps(MatmulOps):
                 yield part[rows].map(stored) if isinstance(part, Packed) else dense(part[rows])
 
         def factors(lora: Lora) -> Lora:
-            left = dense(lora.left) if lora.window is None else send(lora.left.float())
-            return replace(lora, left=left, right=dense(lora.right))
+            lora = (lora.map(Tensor.float).expanded() if isinstance(lora, Loha) else lora).folded()
+            if not isinstance(lora, Lokr):
+                return lora.map(dense)
+            by_row, by_column = (None if x is None else send(x.float()) for x in (lora.by_row, lora.by_column))
+            left, right = send(lora.left.float()), dense(lora.right)
+            return replace(lora, left=left, right=right, by_row=by_row, by_column=by_column)
 
         bias = None if weight.bias is None else send(weight.bias[None].float())
         if weight.parts and weight.parts[0].ndim == 1:

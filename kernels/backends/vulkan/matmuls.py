@@ -8,7 +8,7 @@ from iris_cli.kernels.backends.vulkan.device import spans
 from iris_cli.kernels.backends.vulkan.fused import FusedOps, each
 from iris_cli.kernels.contract import F32, FLAT, Operand, Packed, Tensor, Weight, Wrap
 from iris_cli.kernels.quant.formats import FORMATS, IQ4_LEVELS, rotation_matrix
-from iris_cli.kernels.weights import Lora
+from iris_cli.kernels.weights import Lokr, Lora
 
 TILE = 128  # a workgroup's rows and columns, in matmul.wgsl
 DEQUANTIZED = 128 << 20  # bytes at a time, of a weight in a format that matmul.wgsl can't read
@@ -34,11 +34,11 @@ SCALE_COLUMNS = each("set_out(row, col, out(row, col) * scales(0, col));")
 # The left factor of a Kronecker product. Row y holds x's runs, each already multiplied by the right factor.
 LOKR = each("""
   let at = p.first + col;
-  var sum = out(row, col);
+  var sum = 0.0;
   for (var run = 0; run < p.runs; run++) {
     sum += left(0, at / p.size * p.runs + run) * y(row, run * p.size + at % p.size);
   }
-  set_out(row, col, sum);
+  set_out(row, col, out(row, col) + sum * by_row(0, col));
 """)
 
 
@@ -129,19 +129,26 @@ class MatmulOps(FusedOps):
         assert isinstance(x, Tensor)
         out = self.empty(len(x), weight.rows) if out is None else out
         x = self._apart(x, out)
-        self._linear(x, weight, out)
+        if weight.gains:
+            self.gained_matmul(x, weight, out)
+            if weight.bias is not None:
+                self.add(out, weight.bias)
+        else:
+            self._linear(x, weight, out)
         for lora in weight.loras:
             self._adapt(x, lora, out[:, lora.start : lora.start + lora.shape[0]])
         return out
 
     def _adapt(self, x: Tensor, lora: Lora, out: Tensor) -> None:
-        left, right = lora.left, Weight((lora.right,))
-        if lora.window is None:
-            self._linear(self.linear(x, right), Weight((left,)), out, adds=True)
+        if not isinstance(lora, Lokr):
+            inner = x if lora.right is None else self.linear(x, Weight((lora.right,)))
+            self._linear(inner, Weight((lora.left,)), out, adds=True)
             return
-        runs = left.shape[1]
+        left, right, runs = lora.left, Weight((lora.right,)), lora.left.shape[1]
+        if lora.by_column is not None:
+            self._by_rows(SCALE_COLUMNS, {"out": (x := self.copy(x, self.empty(*x.shape)))}, {"scales": lora.by_column})
         y = self.linear(self._quads(x, x.shape[1] // runs, compact=True).view(len(x) * runs, -1), right)
-        read = {"y": y.view(len(x), -1), "left": left.view(1, -1)}
+        read = {"y": y.view(len(x), -1), "left": left.view(1, -1), "by_row": self._or(lora.by_row, 1)}
         self._by_rows(LOKR, {"out": out}, read, first=lora.window.start, runs=runs, size=right.rows)
 
     def conv2d(

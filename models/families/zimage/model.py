@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from iris_cli.kernels.contract import F32, Operand, Ops, Tensor, Update, Weight, columns
-from iris_cli.kernels.weights import Lora
+from iris_cli.kernels.weights import Lora, Patch
 from iris_cli.models import headroom
 from iris_cli.models.families.model import Model
 from iris_cli.models.families.sources import Sources
@@ -74,10 +74,11 @@ class ZImage(Model):
         caption = checkpoint.layer({"in": {"cap_embedder.1": (d, self.text.output_width)}}, bias=True)
         caption |= checkpoint.layer({"norm": {"cap_embedder.0": (self.text.output_width,)}})
         for layer, name in ((stem, "x_pad_token"), (caption, "cap_pad_token")):
-            layer["pad"] = Weight((checkpoint.tensor(name, (1, d))[0],))
+            layer["pad"] = Weight((checkpoint.tensor(name, (1, d))[0],), modules=((name, 0),))
         # Its patches run row, column, channel, and it predicts minus the velocity. Both fold into two small layers.
         self.order = order = torch.arange(patch).view(4, -1).T.flatten()
         first, last = stem["image_in"], stem["out"]
+        self.unfolded = {"image_in": first, "out": last}
         assert last.bias is not None
         stem["image_in"] = replace(first, parts=(first.parts[0].float()[:, order],))
         stem["out"] = replace(last, parts=(-last.parts[0].float()[order],), bias=-last.bias[order])
@@ -88,15 +89,19 @@ class ZImage(Model):
         self.open_tokenizer(TEMPLATE)
         self.read_scheduler(may_vary=False)
 
-    def overlay(self, layer: Layer, loras: LoraSet) -> dict[str, tuple[Lora, ...]]:
+    def overlay(self, layer: Layer, loras: LoraSet) -> dict[str, Patch]:
         """Those of the two folded layers are folded in the same way."""
-        found = super().overlay(layer, loras)
-        for name in found.keys() & {"image_in", "out"}:
-            change = torch.zeros(layer[name].data.shape)
-            for lora in found[name]:
-                lora.add_to(change.T, torch.eye(change.shape[1]))
-            same = torch.eye(len(self.order))
-            found[name] = (Lora(same, -change[self.order]) if name == "out" else Lora(change[:, self.order], same),)
+        found, same = super().overlay(layer, loras), torch.eye(len(self.order))
+        for name in found.keys() & self.unfolded.keys():
+            weight = self.unfolded[name]
+            patch = loras.over(weight) or Patch()
+            change, bias = patch.difference(weight.parts[0].float()), patch.bias
+            if name == "out":
+                found[name] = Patch(
+                    (Lora(same, -change[self.order]),), bias=None if bias is None else -bias[self.order]
+                )
+            else:
+                found[name] = Patch((Lora(change[:, self.order], same),), bias=bias)
         return found
 
     def stages(self, ops: Ops, load: Workload) -> dict[str, Stage]:

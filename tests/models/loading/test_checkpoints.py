@@ -104,13 +104,23 @@ def test_the_remedy_for_a_folder_without_weights(tmp_path, name, remedy):
         layout.weight_files(tmp_path, "transformer")
 
 
-@pytest.mark.parametrize("name", [TRANSFORMER, "vae/diffusion_pytorch_model.safetensors"])
-@pytest.mark.parametrize("dtype", ["f32", "bf16"])
-def test_a_non_finite_result_is_an_error(iris, spare, tmp_path, name, dtype):
-    key = KEY if name == TRANSFORMER else "decoder.conv_in.weight"
-    rewrite(spare / name, lambda tensors: tensors[key].view(-1)[:1].fill_(math.nan))
-    iris("-d", spare, "-p", "a cat", "-s", 1, "-q", "--dtype", dtype, "-o", "x.png").refused(1, "not finite")
+@pytest.mark.parametrize(
+    ("name", "key", "dtype", "at"),
+    [
+        (TRANSFORMER, KEY, "bf16", 0),
+        (TRANSFORMER, KEY, "bf16", 999),
+        (TRANSFORMER, KEY, "f16", 999),
+        ("vae/diffusion_pytorch_model.safetensors", "decoder.conv_in.weight", "f32", 999),
+    ],
+)
+def test_nan_weights_are_called_damaged_and_end_a_batch(iris, spare, tmp_path, name, key, dtype, at):
+    rewrite(spare / name, lambda tensors: tensors[key].view(-1)[at].fill_(math.nan))
+    done = iris("-d", spare, "-p", "a cat", "-s", 1, "-q", "--count", 2, "--dtype", dtype)
+    assert (done.status, done.err.count("is damaged"), key in done.err, "f32" in done.err) == (1, 1, True, False)
     assert [path.name for path in tmp_path.iterdir()] == ["spare"]
+    if not at:
+        with pytest.raises(IrisError, match="damaged"):
+            open_model(spare)
 
 
 @pytest.fixture(scope="module")

@@ -21,7 +21,8 @@ from random_model import load_diffusers
 from iris_cli import IrisError, Pipeline, Request
 from iris_cli.hub.assembly import parse_lora
 from iris_cli.models.families import klein, zimage
-from iris_cli.models.loading import lora
+from iris_cli.models.loading.lora_file import LoraFile
+from iris_cli.models.loading.lora_targets import LoraTargets
 from iris_cli.text import command_line
 
 
@@ -161,7 +162,13 @@ def test_refusals(iris, small, made):
     good, (up, down) = peft_names(pairs, "transformer."), pairs["proj_out"]
     for tensors, words in (
         (good | kohya_names({"layers.0.mlp": (up, down)}, "lora_te_"), ["lora_te_layers_0_mlp", "matches no"]),
-        (good | {"transformer.proj_out.dora_scale": up}, ["proj_out.dora_scale"]),
+        (good | {"transformer.proj_out.oft_blocks": up}, ["proj_out.oft_blocks"]),
+        (good | {"transformer.proj_out.dora_scale": up}, ["proj_out", "don't make a LoRA"]),
+        (good | {"transformer.proj_out.lora_A.other.weight": down}, ["proj_out", "several adapters"]),
+        (good | {"transformer.proj_out.diff_b": up[:, 0]}, ["proj_out", "bias"]),
+        ({"single_blocks.0.norm.key_norm.diff": up[:3, 0]}, ["key_norm", "[3]", "[128]"]),
+        (peft_names({"proj_out": (up, down / 0)}, ""), ["proj_out.lora_A", "damaged"]),
+        (peft_names({"lm_head": (up, down)}, "text_encoder."), ["lm_head", "no weight that the model uses"]),
         (peft_names({"transformer_blocks.2.attn.to_q": (up, down)}, ""), ["transformer_blocks.2.attn.to_q"]),
         (peft_names({"img_in": (up, down)}, ""), ["img_in", "[128, 256]", "[256, 128]"]),
         (peft_names({"proj_out": (up, down[:2])}, ""), ["proj_out", "don't make a LoRA"]),
@@ -203,15 +210,13 @@ def test_any_scale_parses_or_gets_one_line(named, scale, text):
     ],
 )
 def test_real_loras_match_their_model_and_no_other(keys, model):
-    file = lora.LoraFile(write_hollow(Path("a"), key_list(keys)), 1.0)
+    file = LoraFile(write_hollow(Path("a"), key_list(keys)))
     for other in ("klein4b", "klein9b", "zimage"):
         listed = key_list(f"{other}_diffusers.full_derived").items()
-        shapes = {
-            name.removesuffix(".weight"): tuple(each["shape"]) for name, each in listed if len(each["shape"]) == 2
-        }
+        tensors = {name: torch.empty(each["shape"], device="meta") for name, each in listed}
         key_map = {"klein": klein, "zimage": zimage}[other.rstrip("49b")].FAMILY.transformer.key_map(None)
         if other == model:
-            assert len(file.loras(shapes, key_map)) >= len(file.modules) > 0
+            assert len(LoraTargets(tensors, key_map).changes(file)) >= len(file.adapters) > 0
         else:
             with pytest.raises(IrisError, match="made for this model"):
-                file.loras(shapes, key_map)
+                LoraTargets(tensors, key_map).changes(file)
