@@ -5,7 +5,6 @@ import zlib
 
 KEY = "iris:checksum"
 BLANK = "0" * 8
-XMP_ATTRIBUTE = f' xmlns:iris="urn:iris:image" {KEY}="{BLANK}"'
 PLACE = re.compile(rb'iris:checksum(\0|=")([0-9a-f]{8})')  # in a PNG's text chunk, or in XMP
 
 

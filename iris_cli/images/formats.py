@@ -5,12 +5,13 @@ Pillow is imported on use, since a server's client can do without it.
 
 import io
 import json
+import re
 import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from iris_cli.errors import IrisError, UsageError, first_line
-from iris_cli.images import checksum, metadata
+from iris_cli.images import a1111, checksum, metadata
 from iris_cli.request import Request
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".ppm": "PPM"}
 LARGEST_SIDES = {"JPEG": 65500, "WEBP": 16383}
 JPEG_PROMPT_BYTES = 50_000  # of the 64 KiB that a JPEG's EXIF block holds, leaving room for the other settings
+XMP_RECORD_BYTES = 20_000  # so that its XMP fits a JPEG too, however a program escapes it
 Target = Path | str  # a file's path, whose suffix names the format, or the name of a format, such as "jpeg"
 
 
@@ -113,39 +115,58 @@ def _kept(original: "Original", kind: str) -> tuple["Image.Image", dict[str, Any
 def _png_texts(record: metadata.Record, level: str | None) -> object:
     from PIL import PngImagePlugin
 
-    texts = PngImagePlugin.PngInfo()
+    texts, copy = PngImagePlugin.PngInfo(), {}
     if level in (None, "all"):
         texts.add_text(checksum.KEY, checksum.BLANK)
-        texts.add_text("parameters", metadata.parameters(record))
-        texts.add_text("iris", json.dumps(record))
+        texts.add_text("parameters", a1111.write(record))
+        texts.add_text("iris", text := json.dumps(record))
         texts.add_text("iris:seed", str(record["settings"]["seed"]))
+        if len(text) <= XMP_RECORD_BYTES:  # a program that converts a PNG drops its texts, but keeps its XMP
+            copy = {"iris:record": text}
     if level != "none":
-        texts.add_itxt("XML:com.adobe.xmp", metadata.xmp(record))
+        texts.add_itxt("XML:com.adobe.xmp", metadata.xmp(record, copy))
     return texts
 
 
 def _exif_and_xmp(record: metadata.Record, level: str | None, dpi: tuple[float, float] | None) -> dict[str, bytes]:
-    from PIL import ExifTags, Image
+    whole = level in (None, "all")
+    xmp = b"" if level == "none" else metadata.xmp(record, {checksum.KEY: checksum.BLANK} if whole else None)
+    return {"exif": _exif(record if whole else None, dpi) if whole or dpi else b"", "xmp": xmp}
 
-    exif, tag, whole = Image.Exif(), ExifTags.Base, level in (None, "all")
-    if whole:
-        exif[tag.Software], exif[tag.ImageDescription] = f"Iris {record['iris']}", json.dumps(record)
-        exif[ExifTags.IFD.Exif] = {tag.UserComment: b"UNICODE\0" + metadata.parameters(record).encode("utf-16-be")}
+
+def _exif(record: metadata.Record | None, dpi: tuple[float, float] | None) -> bytes:
+    """Pillow's `Exif` would give UserComment the type BYTE, which crashes AUTOMATIC1111's reader."""
+    from PIL import ExifTags, TiffImagePlugin, TiffTags
+
+    header, tag = b"MM\0*\0\0\0\x08", ExifTags.Base
+    main, sub = (TiffImagePlugin.ImageFileDirectory_v2(header) for _ in range(2))
     if dpi:
-        exif[tag.XResolution], exif[tag.YResolution], exif[tag.ResolutionUnit] = *dpi, 2  # to the inch
-    xmp = b"" if level == "none" else metadata.xmp(record, checksum.XMP_ATTRIBUTE * whole)
-    return {"exif": exif.tobytes() if exif else b"", "xmp": xmp}
+        main[tag.XResolution], main[tag.YResolution], main[tag.ResolutionUnit] = *dpi, 2  # to the inch
+    if record is None:
+        return b"Exif\0\0" + header + main.tobytes(len(header))
+    main[tag.Software], main[tag.ImageDescription] = f"Iris {record['iris']}", json.dumps(record)
+    sub.tagtype[tag.UserComment] = TiffTags.UNDEFINED
+    sub[tag.UserComment] = b"UNICODE\0" + a1111.write(record).encode("utf-16-be")
+    main[tag.ExifOffset] = 0  # so that it counts in the length
+    main[tag.ExifOffset] = offset = len(header + main.tobytes(len(header)))
+    return b"Exif\0\0" + header + main.tobytes(len(header)) + sub.tobytes(offset)
+
+
+def find_record(path: Path) -> str | None:
+    """The record's text, unchecked. A program that rewrote the file may have moved it."""
+    from iris_cli.images.opening import opened
+    from iris_cli.images.texts import read_texts
+
+    with opened(path) as image:
+        if isinstance(text := image.info.get("iris"), str):  # where Iris puts it, and found without reading on
+            return text
+    texts = read_texts(path)
+    found = [text for text in texts.values() if re.match(r'\s*\{\s*"format"\s*:\s*\d+\s*,\s*"iris"', text)]
+    return texts.get("iris") or next(iter(found), None)
 
 
 def stored_record(path: Path) -> str:
-    """The record's text, unchecked."""
-    from PIL import ExifTags
-
-    from iris_cli.images.pictures import opened
-
-    with opened(path) as image:
-        text = image.info.get("iris") if image.format == "PNG" else image.getexif().get(ExifTags.Base.ImageDescription)
-    if not isinstance(text, str) or not text.startswith("{"):
+    if (text := find_record(path)) is None:
         raise IrisError(f"{path} holds no Iris settings; use a PNG, JPEG or WebP as Iris saved it")
     return text
 

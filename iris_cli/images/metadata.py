@@ -3,6 +3,7 @@
 docs/replay.md specifies the format. A record that was read is untrusted.
 """
 
+import html
 import json
 import re
 from collections.abc import Sequence
@@ -10,14 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from iris_cli.errors import IrisError, UsageError, first_line
-from iris_cli.images import format1, inputs, locations
+from iris_cli.images import format1, inputs, locations, lora_hash
 from iris_cli.model_settings import PARTS, ModelSettings
 from iris_cli.request import SETTINGS, Request, Verbatim, map_files
 from iris_cli.version import __version__
 
 FORMAT = 2
 SOURCE_TYPES = "http://cv.iptc.org/newscodes/digitalsourcetype"
-SAMPLER_TITLES = {"euler-a": "Euler a", "dpmpp-2m": "DPM++ 2M", "res-multistep": "Res Multistep", "er-sde": "ER SDE"}
 Record = dict[str, Any]
 
 
@@ -53,7 +53,8 @@ def _recorded(request: Request) -> Record:
 def file_entry(part: str, path: Path, fingerprint: str, **more: float) -> Record:
     """An entry of a record's `files`. This machine remembers where the file is."""
     locations.remember("models", fingerprint, path)
-    return {"part": part, "name": path.name, "fingerprint": fingerprint, **more}
+    known = {"hash": lora_hash.of(path)} if part == "lora" else {}
+    return {"part": part, "name": path.name, "fingerprint": fingerprint, **more, **known}
 
 
 def parse(text: str, image: Path) -> Record:
@@ -86,6 +87,7 @@ def parse(text: str, image: Path) -> Record:
         for each in files:
             if each["part"] not in PARTS and (each["part"] != "lora" or type(each["scale"]) not in (int, float)):
                 raise ValueError("an unknown kind of file")
+            _check_all(f"({lora_hash.PATTERN})?", each.get("hash", ""))
         settings: Record = {
             name: Verbatim(value) if isinstance(value, str) else value for name, value in record["settings"].items()
         }
@@ -107,8 +109,10 @@ def is_composite(record: Record) -> bool:
     return record["settings"]["mask"] is not None or record["settings"]["strength"] == 0
 
 
-def xmp(record: Record, more: str = "") -> bytes:
-    """The mark that says an image is generated: IPTC's DigitalSourceType. `more` adds attributes."""
+def xmp(record: Record, own: dict[str, str] | None = None) -> bytes:
+    """The mark that says an image is generated: IPTC's DigitalSourceType. `own` adds `iris:` properties."""
+    properties = {"xmlns:iris": "urn:iris:image", **own} if own else {}
+    more = "".join(f' {name}="{html.escape(value)}"' for name, value in properties.items())
     kind = "compositeWithTrainedAlgorithmicMedia" if is_composite(record) else "trainedAlgorithmicMedia"
     return (
         '<?xpacket begin="\ufeff" id="W5M0MpCehiHzreSzNTczkc9d"?><x:xmpmeta xmlns:x="adobe:ns:meta/">'
@@ -116,27 +120,3 @@ def xmp(record: Record, more: str = "") -> bytes:
         '<rdf:Description rdf:about="" xmlns:Iptc4xmpExt="http://iptc.org/std/Iptc4xmpExt/2008-02-29/" '
         f'Iptc4xmpExt:DigitalSourceType="{SOURCE_TYPES}/{kind}"{more}/></rdf:RDF></x:xmpmeta><?xpacket end="w"?>'
     ).encode()
-
-
-def parameters(record: Record) -> str:
-    """AUTOMATIC1111's text. Readers find its parts by the starts of lines, so each prompt is kept to one line."""
-    settings = record["settings"]
-    prompt, negative = (" ".join(settings[name].splitlines()) for name in ("prompt", "negative_prompt"))
-    model = next((each["name"] for each in record.get("files", ()) if each["part"] == "transformer"), record["model"])
-    details = {
-        "Steps": settings["steps"],
-        "Sampler": SAMPLER_TITLES.get(settings["sampler"], settings["sampler"].capitalize()),
-        "Schedule type": settings["schedule"] and settings["schedule"].capitalize(),
-        "CFG scale": f"{settings['guidance']:g}",
-        "Seed": settings["seed"],
-        "Size": f"{settings['width']}x{settings['height']}",
-        "Model": re.sub(r"[^\w./ -]", "_", model),
-        "Variation seed": settings["variation_seed"],
-        "Variation seed strength": settings["variation"],
-        "Denoising strength": settings["strength"],
-        "Tiling": (settings["circular_x"] and settings["circular_y"]) or None,
-        "Version": f"Iris {record['iris']}",
-    }
-    last = ", ".join(f"{key}: {value}" for key, value in details.items() if value is not None)
-    guard = " " * prompt.startswith(("Steps: ", "Negative prompt:"))
-    return "\n".join([guard + prompt, *[f"Negative prompt: {negative}"] * bool(settings["negative_prompt"]), last])

@@ -1,26 +1,28 @@
 """Read pictures as cameras and editors save them."""
 
-import io
-import math
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps
 
-from iris_cli.errors import IrisError, first_line
-from iris_cli.images import colour, inputs, png
-from iris_cli.request import InputFile, Picture, Request
+from iris_cli.errors import IrisError
+from iris_cli.images import colour, png, stripping
+from iris_cli.images.opening import DAMAGED, decode, file_bytes
+from iris_cli.images.opening import label as label
+from iris_cli.images.opening import opened as opened
+from iris_cli.request import Picture, Request
 
-# Pillow's other readers include some that start outside programs.
-FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM", "TGA")
-MAX_PIXELS = 120_000_000
-COLOUR_CHUNKS = (b"cICP", b"sRGB", b"gAMA", b"cHRM")
+Notify = Callable[[str], None]
+Turn = Image.Transpose
+TURNS = {2: Turn.FLIP_LEFT_RIGHT, 3: Turn.ROTATE_180, 4: Turn.FLIP_TOP_BOTTOM, 5: Turn.TRANSPOSE}  # by EXIF Orientation
+TURNS |= {6: Turn.ROTATE_270, 7: Turn.TRANSVERSE, 8: Turn.ROTATE_90}
 GREY_MODES = ("1", "L", "LA", "La", "I", "F", "I;16", "I;16B", "I;16L")
 ORIGINAL = "iris:original"  # the key in a result's `Image.info`, where it has an input picture's pixels
 
@@ -68,40 +70,6 @@ class Original:
         return image
 
 
-def label(source: Picture) -> str:
-    return "the picture" if isinstance(source, Image.Image) else str(source)
-
-
-@contextmanager
-def opened(source: Picture) -> Iterator[Image.Image]:
-    """The picture with only its header read. Faults in decoding it inside the block are reported too."""
-    name = label(source)
-    too_large = IrisError(f"{name} is over {MAX_PIXELS // 10**6} megapixels or 1 GiB; scale it down first")
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Pillow's remarks on size and on odd EXIF blocks
-            if isinstance(source, Image.Image):
-                yield source
-                return
-            if not isinstance(source, InputFile):
-                if not isinstance(source, str | os.PathLike) or not Path(source).is_file():
-                    raise IrisError(f"there is no picture file {name[:200]}; check the path")
-                if Path(source).stat().st_size > inputs.MAX_BYTES:
-                    raise too_large
-            Image.init()
-            file = io.BytesIO(source.data) if isinstance(source, InputFile) else source
-            with Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN]) as image:
-                if image.width * image.height > MAX_PIXELS:
-                    raise too_large
-                yield image
-    except Image.DecompressionBombError as error:
-        raise too_large from error
-    except UnidentifiedImageError as error:
-        raise IrisError(f"{name} is not a picture that Iris reads; save it as PNG, JPEG or WebP") from error
-    except (OSError, ValueError, SyntaxError, EOFError, ImageCms.PyCMSError) as error:
-        raise IrisError(f"can't read {name} ({first_line(error)}); save it again as an sRGB PNG") from error
-
-
 def check_files(request: Request) -> None:
     """Refuse a missing, foreign or oversized input from its header alone."""
     for source in (*request.inputs, request.init, request.mask):
@@ -112,55 +80,112 @@ def check_files(request: Request) -> None:
         raise IrisError(f"there is no embeddings file {request.embeddings}; check the path")
 
 
-def read_picture(source: Picture) -> Image.Image:
-    return read_original(source).srgb()
+def read_picture(source: Picture, notify: Notify | None = None) -> Image.Image:
+    return read_original(source, notify=notify).srgb()
 
 
-def read_original(source: Picture, *, as_data: bool = False) -> Original:
-    """`as_data` takes the stored numbers whatever colours they stand for, as a mask needs."""
-    with opened(source) as image:
-        data = b""
-        if image.format in ("PNG", "AVIF") and not as_data and not isinstance(source, Image.Image):
-            data = source.data if isinstance(source, InputFile) else Path(source).read_bytes()
-        chunks = (
-            {kind: each for kind, each in png.chunks(data) if kind in (*COLOUR_CHUNKS, b"pHYs")}
-            if image.format == "PNG"
-            else {}
-        )
-        low_bytes = None if as_data or isinstance(source, Image.Image) else _low_bytes(source)
-        turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        upright, deep = ImageOps.exif_transpose(image), None
+def read_original(source: Picture, *, as_data: bool = False, notify: Notify | None = None) -> Original:
+    """`as_data` takes the stored numbers whatever colours they stand for, as a mask needs.
+
+    `notify` hears of damaged metadata that would have changed the picture.
+    """
+
+    def damaged(what: str, outcome: str) -> None:
+        if notify:
+            notify(f"the {what} of {label(source)} is damaged, so {outcome}")
+
+    with opened(source, decode) as image:
+        if (orientation := _orientation(image)) is None:
+            damaged("EXIF", "it is taken to be upright")
+        upright, deep = _turned(image, orientation), None
         mode = "L" if upright.mode in GREY_MODES else "CMYK" if upright.mode == "CMYK" else "RGB"
         if upright.mode[0] in "IF":
             upright, deep = _deep_grey(upright, as_data)
         alpha = upright.convert("RGBA").getchannel("A") if upright.has_transparency_data else None
-        if low_bytes is not None:
-            deep = (np.asarray(upright) * np.uint16(256) + low_bytes).astype(np.uint16)
+        if not as_data and (low_bytes := _low_bytes(source)):
+            deep = (np.asarray(upright) * np.uint16(256) + _turned(low_bytes, orientation)).astype(np.uint16)
         if deep is not None and alpha and deep.shape[2] in (1, 3):
             deep = np.dstack([deep, np.asarray(alpha) * np.uint16(257)])
 
-        profile = None if as_data else colour.profile_of(image, mode, chunks, data[:4096])
-        if profile:
-            colour.to_srgb(Image.new(mode, (1, 1)), profile)  # a damaged one shows here, under the file's name
+        data = file_bytes(source) if image.format in ("PNG", "AVIF", "HEIF") and not as_data else b""
+        stored = dict(png.chunks(data)) if image.format == "PNG" else {}
+        profile, chunks, sound = (None, {}, True) if as_data else _colour_space(image, mode, stored, data[:4096])
+        if not sound:
+            damaged("colour profile", "its colours are taken as sRGB")
         embedded = profile if profile == image.info.get("icc_profile") else None
-        if (pixel_shape := chunks.pop(b"pHYs", None)) and "aspect" in image.info and not turned:
-            chunks[b"pHYs"] = pixel_shape
+        sideways = orientation in (5, 6, 7, 8)
+        if b"pHYs" in stored and "aspect" in image.info and not sideways:
+            chunks[b"pHYs"] = stored[b"pHYs"]
+        (colours := upright.convert(mode)).info = {}  # or its orientation might be applied again
+        return Original(colours, alpha, profile, embedded, tuple(chunks.items()), _dpi(image, sideways), deep)
+
+
+def _orientation(image: Image.Image) -> int | None:
+    """EXIF's number for it, or None if damage hides it."""
+    value: Any = None
+    with warnings.catch_warnings(record=True) as faults:
+        warnings.simplefilter("always")
+        try:
+            (exif := Image.Exif()).load(image.info.get("exif") or b"")  # Pillow's own copy keeps quiet about damage
+            value = exif.get(ExifTags.Base.Orientation)
+        except Exception as error:  # of any type
+            warnings.warn(str(error), stacklevel=1)
+    with suppress(Exception):
+        value = image.getexif().get(ExifTags.Base.Orientation) if value is None else value  # it looks in XMP too
+    if value is None:
+        lost = faults or stripping.EXIF in image.info.get(DAMAGED, ())
+        return None if lost and image.format not in ("AVIF", "HEIF") else 1  # those say it outside their EXIF
+    with suppress(TypeError, ValueError, ArithmeticError):  # it may be stored as any of EXIF's types
+        if 0 <= (number := value[0] if isinstance(value, bytes) and value else int(value)) <= 8:
+            return int(number)
+    return None
+
+
+def _turned(image: Image.Image, orientation: int | None) -> Image.Image:
+    return image.transpose(TURNS[orientation]) if orientation in TURNS else image
+
+
+def _colour_space(
+    image: Image.Image, mode: str, stored: dict[bytes, bytes], head: bytes
+) -> tuple[bytes | None, dict[bytes, bytes], bool]:
+    """Its profile and the PNG chunks that say the same, and whether they could be read."""
+    damaged = set(image.info.get(DAMAGED, ()))
+    chunks = {} if stripping.COLOUR_TAGS in damaged else {k: v for k, v in stored.items() if k in png.COLOUR_CHUNKS}
+    try:
+        if profile := colour.profile_of(image, mode, chunks, head):
+            colour.to_srgb(Image.new(mode, (1, 1)), profile)
+            return profile, chunks, True
+    except colour.HdrError:
+        raise
+    except Exception:  # of any type, from Pillow's EXIF reader or from LittleCMS
+        return None, {}, not (chunks or "icc_profile" in image.info or image.format in ("AVIF", "HEIF"))
+    lost = damaged & {stripping.PROFILE, stripping.COLOUR_TAGS} or image.info.get("icc_profile", b"") is None
+    return None, chunks, not lost
+
+
+def _dpi(image: Image.Image, sideways: bool) -> tuple[float, float] | None:
+    with suppress(TypeError, ValueError, ArithmeticError):
         x, y = map(float, image.info.get("dpi", (0, 0)))
-        dpi = ((y, x) if turned else (x, y)) if 1 < min(x, y) <= max(x, y) < 2**16 and math.isfinite(x + y) else None
-        return Original(upright.convert(mode), alpha, profile, embedded, tuple(chunks.items()), dpi, deep)
+        if 1 < x < 2**16 and 1 < y < 2**16:
+            return (y, x) if sideways else (x, y)
+    return None
 
 
-def _low_bytes(source: Picture) -> NDArray[np.uint8] | None:
+def _low_bytes(source: Picture) -> Image.Image | None:
     """Pillow keeps only the high byte of 16-bit colour. Told of the other byte order, it gives the low one."""
-    with opened(source) as image:
-        tiles, swapped = getattr(image, "tile", ()), {"B": "L", "L": "B", "N": "B" if np.little_endian else "L"}
+    swapped, found = {"B": "L", "L": "B", "N": "B" if np.little_endian else "L"}, list[Image.Image]()
+
+    def decode_swapped(image: Image.Image) -> None:
+        tiles = getattr(image, "tile", [])
         modes = [tile.args if isinstance(tile.args, str) else str((tile.args or [""])[0]) for tile in tiles]
-        if not modes or not all(mode[:-1] in ("RGB;16", "RGBA;16") for mode in modes):
-            return None
-        for index, (tile, mode) in enumerate(zip(tiles, modes, strict=True)):
-            other = mode[:-1] + swapped[mode[-1]]
-            tiles[index] = tile._replace(args=other if isinstance(tile.args, str) else (other, *tile.args[1:]))  # type: ignore[index]
-        return np.asarray(ImageOps.exif_transpose(image))
+        if modes and all(mode[:-1] in ("RGB;16", "RGBA;16") for mode in modes):
+            for index, (tile, mode) in enumerate(zip(tiles, modes, strict=True)):
+                other = mode[:-1] + swapped[mode[-1]]
+                tiles[index] = tile._replace(args=other if isinstance(tile.args, str) else (other, *tile.args[1:]))
+            found[:] = [image.copy()]
+
+    with opened(source, decode_swapped):
+        return found[0] if found else None
 
 
 def _deep_grey(image: Image.Image, as_data: bool) -> tuple[Image.Image, NDArray[np.uint16] | None]:

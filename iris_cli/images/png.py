@@ -1,5 +1,6 @@
 """The parts of PNG that Pillow leaves out: chunks as they are stored, and colour of 16 bits."""
 
+import re
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
@@ -8,15 +9,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
+COLOUR_CHUNKS = (b"cICP", b"sRGB", b"gAMA", b"cHRM")
+PIXELS = re.compile(b"PLTE|tRNS|IDAT|IEND")
 Chunk = tuple[bytes, bytes]  # its type and its data
 
 
-def chunks(data: bytes) -> Iterator[Chunk]:
-    at = len(SIGNATURE)
+def stored_chunks(data: bytes) -> Iterator[Chunk]:
+    """Each chunk's type, and all of its bytes. One whose length is damaged ends where the pixels begin."""
+    at, pixels = len(SIGNATURE), 0
     while at + 12 <= len(data):
         size, kind = struct.unpack_from(">I4s", data, at)
-        yield kind, data[at + 8 : at + 8 + size]
-        at += 12 + size
+        end = at + 12 + size
+        if not PIXELS.fullmatch(kind):
+            if pixels <= at:
+                pixels = found.start() - 4 if (found := PIXELS.search(data, at + 5)) else len(data)
+            if end > pixels and zlib.crc32(data[at + 4 : end - 4]).to_bytes(4) != data[end - 4 : end]:
+                end = pixels
+        yield kind, data[at:end]
+        at = len(data) if kind == b"IEND" else end
+
+
+def chunks(data: bytes) -> Iterator[Chunk]:
+    return ((kind, each[8:-4]) for kind, each in stored_chunks(data))
 
 
 def join(parts: Iterable[Chunk]) -> bytes:

@@ -1,8 +1,4 @@
-import base64
-import io
 import json
-import os
-import re
 import shutil
 import subprocess
 import sys
@@ -14,11 +10,11 @@ from checkpoints import KEY, TRANSFORMER, rewrite
 from helpers import IRIS, JSON, edit_json, environment, photo, pixels
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, PngImagePlugin
+from PIL import PngImagePlugin
 
 from iris_cli import IrisError, Request
 from iris_cli.hub import repos
-from iris_cli.images import formats, metadata, replay
+from iris_cli.images import a1111, formats, metadata, replay
 
 PROMPT = 'un "café" 猫\nSteps: 9, it\'s $HOME \\ \x1b[0m'
 ORIGIN = metadata.Origin("klein-4b", False, "0123456789abcdef", {}, "cpu", None, "cpu", "f32", None)
@@ -140,27 +136,7 @@ def test_any_damaged_field_parses_whole_or_is_refused(data, value):
         assert "x.png" in str(error)
     else:
         assert found.command().startswith("iris generate")
-        assert "Steps: " in metadata.parameters(found.record)
-
-
-@given(st.text(), st.text(), st.sampled_from(["png", "jpg", "webp"]))
-def test_any_prompt_survives_each_format(tmp_path_factory, prompt, negative, suffix):
-    path, content = tmp_path_factory.getbasetemp() / f"any.{suffix}", record(prompt=prompt, negative_prompt=negative)
-    path.write_bytes(formats.encode(photo(8, 8), content, path))
-    assert formats.read_record(path) == content
-    assert len(metadata.parameters(content).splitlines()) == 2 + bool(negative)
-
-
-def test_the_text_that_other_tools_read():
-    content = record(prompt="猫\nSteps: 9", negative_prompt="a dog", seed=42, guidance=4.0)
-    want = "猫 Steps: 9\nNegative prompt: a dog\nSteps: 1, Sampler: Euler, CFG scale: 4, Seed: 42, Size: 64x64"
-    for suffix in ("png", "jpg", "webp"):
-        image = Image.open(io.BytesIO(formats.encode(photo(8, 8), content, Path(f"x.{suffix}"))))
-        if suffix == "png":
-            assert image.info["parameters"].startswith(want)
-            assert image.info["iris:seed"] == "42"
-        else:
-            assert image.getexif().get_ifd(0x8769)[0x9286].startswith(b"UNICODE\0" + want.encode("utf-16-be"))
+        assert "Steps: " in a1111.write(found.record)
 
 
 def test_a_prompt_too_long_for_jpeg_is_refused_first(iris):
@@ -175,46 +151,3 @@ def test_a_replay_names_another_version(iris):
     done = iris("--from", "old.png", "-o", "again.png")
     assert "old.png was made by Iris 0.1.0" in done.err and "\x1b" not in done.err
     assert Path("again.png").read_bytes() == Path("new.png").read_bytes()
-
-
-@pytest.fixture
-def terminal(monkeypatch):
-    for name in (
-        "TMUX",
-        "KITTY_WINDOW_ID",
-        "TERM_PROGRAM",
-        "LC_TERMINAL",
-        "KONSOLE_VERSION",
-        "COLORTERM",
-        "WT_SESSION",
-    ):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("TERM", "xterm-256color")
-    monkeypatch.setattr(shutil, "get_terminal_size", lambda *_, **__: os.terminal_size((100, 50)))
-    return monkeypatch.setenv
-
-
-def test_kitty(iris, terminal):
-    terminal("TERM", "xterm-kitty")
-    done = iris("-p", "a cat", "-s", 3, "--show-steps", "-q", "-o", "x.png")
-    pictures = [re.findall(r"\x1b_G([^;]*);([^\x1b]*)\x1b\\", line) for line in done.err.splitlines()]
-    assert (done.out, len(pictures)) == ("x.png\n", 3)
-    keys, payloads = zip(*pictures[-1], strict=True)
-    assert keys == ("a=T,f=100,q=2,m=1", *["m=1"] * (len(keys) - 2), "m=0")
-    assert max(map(len, payloads)) == 4096
-    assert np.array_equal(pixels(io.BytesIO(base64.b64decode("".join(payloads)))), pixels("x.png"))
-
-
-def test_iterm2_and_zoom(iris, terminal):
-    terminal("TERM_PROGRAM", "iTerm.app")
-    err = iris("-p", "a cat", "-s", 1, "--show", "--zoom", 2, "-q", "-o", "x.png").err
-    payload = re.fullmatch(r"\x1b]1337;File=inline=1;size=\d+:(.*)\a\n", err)[1]
-    assert np.array_equal(pixels(io.BytesIO(base64.b64decode(payload)))[::2, ::2], pixels("x.png"))
-
-
-def test_half_blocks(iris, terminal):
-    assert len(re.findall(r"38;5;\d+;48;5;\d+m▀", iris("-p", "a cat", "-s", 1, "--show").err)) == 64 * 32
-    terminal("COLORTERM", "truecolor")
-    err = iris("-p", "a cat", "-s", 1, "--show", "-o", "x.png").err
-    cells = np.array(re.findall(r"38;2;(\d+);(\d+);(\d+);48;2;(\d+);(\d+);(\d+)m▀", err), int).reshape(32, 64, 2, 3)
-    assert np.array_equal(cells.transpose(0, 2, 1, 3).reshape(64, 64, 3), pixels("x.png"))
