@@ -28,7 +28,7 @@ def write(record: dict[str, Any]) -> str:
     loras = [(_lora_name(each["name"]), each) for each in files if each["part"] == "lora"]
     hashes = ", ".join(f"{name}: {each['hash']}" for name, each in loras if each.get("hash"))
     model = next((each["name"] for each in files if each["part"] == "transformer"), record["model"])
-    upscale = settings.get("upscale")
+    upscale = settings["upscale"]
     details = {
         "Steps": settings["steps"],
         "Sampler": SAMPLER_TITLES.get(settings["sampler"], settings["sampler"].capitalize()),
@@ -41,7 +41,7 @@ def write(record: dict[str, Any]) -> str:
         "Variation seed": settings["variation_seed"],
         "Variation seed strength": settings["variation"],
         "Denoising strength": settings["upscale_strength"] if upscale else settings["strength"],
-        "Mask blur": settings.get("mask_blur"),
+        "Mask blur": settings["mask_blur"],
         "Hires upscale": upscale,
         "RNG": "CPU" if settings["rng"] == "torch" else None,
         "Tiling": (settings["circular_x"] and settings["circular_y"]) or None,
@@ -169,6 +169,4 @@ def _read_sdcpp(found: Imported, text: str) -> None:
 
 def weighting_notice(prompt: str) -> str | None:
     found = WEIGHT.search(prompt)
-    return (
-        found and f"this model reads {found[0][:60]!r} as plain text, not as a weight; stress it in words"
-    )
+    return found and f"this model reads {found[0][:60]!r} as plain text, not as a weight; stress it in words"

@@ -15,6 +15,7 @@ from iris_cli.request import Request, map_files
 
 Record = dict[str, Any]
 FLUX3_SHIFT, FLUX3_GUIDANCE = 6.93, 3.5  # its defaults then
+KLEIN_REFERENCE = 1024
 UNCUT_BYTES = 490  # of a prompt that is sure to have been within the 512 tokens that were read then
 
 
@@ -31,6 +32,7 @@ def migrate(record: Record, image: Path) -> Record:
     noted = any(path.name == name != "demo" for path in locations.recall("models", record["fingerprint"]))
     local = noted or not (short_name(name) or "/" in name)
     settings = map_files(record["settings"], entry)
+    settings |= _old_reference_size(settings)
     route = {"cuda": "nvcc", "hip": "hipcc"}.get(record["backend"])
     return record | {"format": 2, "migrated": True, "local": local, "parts": {}, "route": route, "settings": settings}
 
@@ -78,14 +80,26 @@ def complete(record: Record, origin: Any) -> Record:
         parts[part] = origin.parts[part] if same else ""
     fingerprint = origin.fingerprint if record["fingerprint"] == then["fingerprint"] else record["fingerprint"]
     shift = None if settings["schedule"] else then["shifts"][settings["base"]]
-    return record | {"fingerprint": fingerprint, "parts": parts, "settings": settings | {"shift": shift}}
+    settings = settings | {"shift": shift} | ({"reference_size": None} if _is_flux3(origin) else {})
+    return record | {"fingerprint": fingerprint, "parts": parts, "settings": settings}
 
 
 def with_old_defaults(settings: Record, request: Request, origin: Any) -> Record:
     """A request's resolved settings, with the defaults that it had then. A new default leaves no image unfinished."""
     shift = None if request.schedule or request.sigmas else request.shift or origin.format1["shifts"][request.base]
-    guided = origin.format1["shifts"][0] == FLUX3_SHIFT and not request.guidance and settings["guidance"] != 1
+    guided = _is_flux3(origin) and not request.guidance and settings["guidance"] != 1
+    settings = settings | ({} if _is_flux3(origin) or request.reference_size else _old_reference_size(settings))
     return settings | {"shift": shift} | ({"guidance": FLUX3_GUIDANCE} if guided else {})
+
+
+def _is_flux3(origin: Any) -> bool:
+    return bool(origin.format1["shifts"][0] == FLUX3_SHIFT)
+
+
+def _old_reference_size(settings: Record) -> Record:
+    """klein's lone reference was cut to 1 megapixel, however large the image. FLUX.3's wasn't."""
+    large = len(settings.get("inputs", ())) == 1 and settings["width"] > KLEIN_REFERENCE**2 / settings["height"]
+    return {"reference_size": KLEIN_REFERENCE} if large else {}
 
 
 def differences(record: Record, image: Path) -> list[str]:

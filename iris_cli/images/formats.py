@@ -93,6 +93,21 @@ def encode(
     return checksum.seal(data) if has_record(target, level) else data
 
 
+def encode_plain(image: "Image.Image", target: Target, level: str | None = None) -> bytes:
+    """A picture that has no settings of its own, such as a sheet. Its checksum lets a later run replace it."""
+    from PIL import PngImagePlugin
+
+    kind, buffer, texts = format_of(target), io.BytesIO(), PngImagePlugin.PngInfo()
+    mark = {} if level == "none" else metadata.mark()
+    xmp = metadata.xmp(mark | {checksum.KEY: checksum.BLANK})
+    texts.add_text(checksum.KEY, checksum.BLANK)
+    if mark:
+        texts.add_itxt("XML:com.adobe.xmp", metadata.xmp(mark))
+    options = {"pnginfo": texts, "compress_type": zlib.Z_RLE} if kind == "PNG" else {"quality": 90, "xmp": xmp}
+    image.save(buffer, kind, **options)
+    return buffer.getvalue() if kind == "PPM" else checksum.seal(buffer.getvalue())
+
+
 def _kept(original: "Original", kind: str) -> tuple["Image.Image", dict[str, Any]]:
     """The picture as exactly as the format can hold it, and Pillow's options for that."""
     from PIL import Image
@@ -124,13 +139,14 @@ def _png_texts(record: metadata.Record, level: str | None) -> object:
         if len(text) <= XMP_RECORD_BYTES:  # a program that converts a PNG drops its texts, but keeps its XMP
             copy = {"iris:record": text}
     if level != "none":
-        texts.add_itxt("XML:com.adobe.xmp", metadata.xmp(record, copy))
+        texts.add_itxt("XML:com.adobe.xmp", metadata.xmp(metadata.mark(metadata.is_composite(record)) | copy))
     return texts
 
 
 def _exif_and_xmp(record: metadata.Record, level: str | None, dpi: tuple[float, float] | None) -> dict[str, bytes]:
     whole = level in (None, "all")
-    xmp = b"" if level == "none" else metadata.xmp(record, {checksum.KEY: checksum.BLANK} if whole else None)
+    own = {checksum.KEY: checksum.BLANK} if whole else {}
+    xmp = b"" if level == "none" else metadata.xmp(metadata.mark(metadata.is_composite(record)) | own)
     return {"exif": _exif(record if whole else None, dpi) if whole or dpi else b"", "xmp": xmp}
 
 

@@ -2,12 +2,13 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from iris_cli.errors import IrisError, first_line
+from iris_cli.errors import IrisError, UsageError, first_line
 from iris_cli.images import locations
 from iris_cli.request import InputFile, Picture, Request, map_files
 
@@ -42,6 +43,18 @@ def entry(source: Picture) -> dict[str, Any]:
     return {"sha256": file.sha256, "size": len(file.data)}
 
 
+def locate(wanted: dict[str, Any], folder: Path) -> Path:
+    """The file of an entry that a batch's row holds in place of a name. The row is in a file of that folder."""
+    digest, size, path = wanted.get("sha256"), wanted.get("size"), wanted.get("path")
+    if not (isinstance(digest, str) and re.fullmatch("[0-9a-f]{64}", digest) and type(size) in (int, type(None))):
+        raise UsageError("a file must be a name, or an object with `sha256` and `size` as Iris writes it")
+    places = [str(folder / each) for each in (path, wanted.get("name")) if isinstance(each, str)]
+    if found := find({"sha256": digest, "size": size, "places": places}, folder / "rows"):
+        return found
+    what = path[:200] if isinstance(path, str) else f"the file with SHA-256 {digest[:12]}..."
+    raise IrisError(f"{what} isn't here or has changed; put it beside the rows, or write its name there", "not_found")
+
+
 def find(wanted: dict[str, Any], image: Path) -> Path | None:
     """The file of a record's entry: where it was last seen, or under any name here or beside the image."""
     for path in _candidates(wanted, image):
@@ -55,8 +68,8 @@ def find(wanted: dict[str, Any], image: Path) -> Path | None:
 
 def _candidates(wanted: dict[str, Any], image: Path) -> Iterator[Path]:
     yield from locations.recall("inputs", wanted["sha256"])
+    yield from map(Path, wanted.get("places", ()))
     if wanted["size"] is None:  # without it, every file of a folder would have to be hashed
-        yield from map(Path, wanted["places"])
         return
     for folder in dict.fromkeys([Path(), image.parent]):
         with suppress(OSError):

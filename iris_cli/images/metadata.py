@@ -18,6 +18,7 @@ from iris_cli.version import __version__
 
 FORMAT = 2
 SOURCE_TYPES = "http://cv.iptc.org/newscodes/digitalsourcetype"
+XMP_SPACES = {"Iptc4xmpExt": "http://iptc.org/std/Iptc4xmpExt/2008-02-29/", "iris": "urn:iris:image"}
 Record = dict[str, Any]
 
 
@@ -106,17 +107,22 @@ def _check_all(pattern: str, *texts: str) -> None:
 
 def is_composite(record: Record) -> bool:
     """Whether some of the image's pixels are an input picture's own."""
-    return record["settings"]["mask"] is not None or record["settings"]["strength"] == 0
+    settings = record["settings"]
+    unchanged = settings["strength"] == 0 and not settings["upscale_strength"]
+    return bool(settings["mask"] or settings["outpaint"] or unchanged)
 
 
-def xmp(record: Record, own: dict[str, str] | None = None) -> bytes:
-    """The mark that says an image is generated: IPTC's DigitalSourceType. `own` adds `iris:` properties."""
-    properties = {"xmlns:iris": "urn:iris:image", **own} if own else {}
-    more = "".join(f' {name}="{html.escape(value)}"' for name, value in properties.items())
-    kind = "compositeWithTrainedAlgorithmicMedia" if is_composite(record) else "trainedAlgorithmicMedia"
+def mark(composite: bool = False) -> dict[str, str]:
+    """The XMP property that says an image is generated: IPTC's DigitalSourceType."""
+    kind = "compositeWithTrainedAlgorithmicMedia" if composite else "trainedAlgorithmicMedia"
+    return {"Iptc4xmpExt:DigitalSourceType": f"{SOURCE_TYPES}/{kind}"}
+
+
+def xmp(properties: dict[str, str]) -> bytes:
+    spaces = {f"xmlns:{prefix}": XMP_SPACES[prefix] for prefix in (name.partition(":")[0] for name in properties)}
+    attributes = "".join(f' {name}="{html.escape(value)}"' for name, value in (spaces | properties).items())
     return (
         '<?xpacket begin="\ufeff" id="W5M0MpCehiHzreSzNTczkc9d"?><x:xmpmeta xmlns:x="adobe:ns:meta/">'
         '<rdf:RDF xmlns:rdf="http://www.w3.org/1999/02/22-rdf-syntax-ns#">'
-        '<rdf:Description rdf:about="" xmlns:Iptc4xmpExt="http://iptc.org/std/Iptc4xmpExt/2008-02-29/" '
-        f'Iptc4xmpExt:DigitalSourceType="{SOURCE_TYPES}/{kind}"{more}/></rdf:RDF></x:xmpmeta><?xpacket end="w"?>'
+        f'<rdf:Description rdf:about=""{attributes}/></rdf:RDF></x:xmpmeta><?xpacket end="w"?>'
     ).encode()

@@ -37,8 +37,12 @@ def decode(image: Image.Image) -> None:
     image.load()
 
 
+def decode_nothing(image: Image.Image) -> None:
+    """The header is enough."""
+
+
 @contextmanager
-def opened(source: Picture, step: Step = lambda _: None) -> Iterator[Image.Image]:
+def opened(source: Picture, step: Step = decode_nothing) -> Iterator[Image.Image]:
     """The picture with its header read, and then `step` done to it, such as `decode`.
 
     Faults in working on it inside the block are reported too.
@@ -108,9 +112,7 @@ def _open_heic(file: BinaryIO, name: str) -> Image.Image:
     try:
         from pillow_heif import HeifImageFile
     except ImportError:
-        raise IrisError(
-            f"{name} is HEIC; run `pip install pillow-heif`, or save it as JPEG", "bad_file"
-        ) from None
+        raise IrisError(f"{name} is HEIC; run `pip install pillow-heif`, or save it as JPEG", "bad_file") from None
     return HeifImageFile(file)
 
 

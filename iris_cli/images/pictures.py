@@ -14,7 +14,8 @@ from PIL import ExifTags, Image, ImageOps
 
 from iris_cli.errors import IrisError
 from iris_cli.images import colour, png, stripping
-from iris_cli.images.opening import DAMAGED, decode, file_bytes
+from iris_cli.images.opening import DAMAGED, decode, decode_nothing, file_bytes
+from iris_cli.images.opening import MAX_PIXELS as MAX_PIXELS
 from iris_cli.images.opening import label as label
 from iris_cli.images.opening import opened as opened
 from iris_cli.request import Picture, Request
@@ -120,6 +121,16 @@ def read_original(source: Picture, *, as_data: bool = False, notify: Notify | No
         return Original(colours, alpha, profile, embedded, tuple(chunks.items()), _dpi(image, sideways), deep)
 
 
+def upright_size(source: Picture) -> tuple[int, int]:
+    """That of `read_original`, mostly from the header alone."""
+    with opened(source) as image:
+        kinds = [kind for kind, _ in png.stored_chunks(file_bytes(source))] if image.format == "PNG" else []
+    late = kinds[-2:] not in ([], [b"IDAT", b"IEND"])  # an orientation may follow a PNG's pixels
+    with opened(source, decode if late or isinstance(source, Image.Image) else decode_nothing) as image:
+        sideways = image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8)  # Pillow turns a TIFF itself
+        return (image.height, image.width) if sideways else image.size
+
+
 def _orientation(image: Image.Image) -> int | None:
     """EXIF's number for it, or None if damage hides it."""
     value: Any = None
@@ -131,7 +142,8 @@ def _orientation(image: Image.Image) -> int | None:
         except Exception as error:  # of any type
             warnings.warn(str(error), stacklevel=1)
     with suppress(Exception):
-        value = image.getexif().get(ExifTags.Base.Orientation) if value is None else value  # it looks in XMP too
+        if value is None:  # this looks in XMP too. A PNG's own method would decode the pixels first.
+            value = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
     if value is None:
         lost = faults or stripping.EXIF in image.info.get(DAMAGED, ())
         return None if lost and image.format not in ("AVIF", "HEIF") else 1  # those say it outside their EXIF

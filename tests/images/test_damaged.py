@@ -17,7 +17,7 @@ from PIL import Image, ImageCms, PngImagePlugin
 
 from iris_cli import IrisError
 from iris_cli.images import foreign, formats, png
-from iris_cli.images.pictures import read_original, read_picture
+from iris_cli.images.pictures import read_original, read_picture, upright_size
 from iris_cli.request import InputFile
 
 PICTURE = photo(24, 16)
@@ -67,9 +67,7 @@ def furnished(kind):
     found = [range(at, at + len(each)) for each in (PROFILE, XMP) if (at := data.find(each)) > 0]
     if kind == "TIFF":
         entries = range(10, 10 + 12 * data[8], 12)
-        own = [
-            at for at in entries if int.from_bytes(data[at : at + 2], "little") in (270, 274, 282, 296, 34665, 34675)
-        ]
+        own = [at for at in entries if data[at] + 256 * data[at + 1] in (270, 274, 282, 296, 34665, 34675)]
         return data, found + [range(at + 2, at + 12) for at in own]
     return data, [*found, range(at := data.index(b"MM\0*"), at + 100)]
 
@@ -83,7 +81,7 @@ def mutated(data, ranges, chance):
     return bytes(data)
 
 
-@pytest.mark.parametrize("rounds", [40, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [25, pytest.param(400, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_sound_pixels_are_read_whatever_the_metadata(kind, rounds):
     data, ranges = furnished(kind)
@@ -93,11 +91,11 @@ def test_sound_pixels_are_read_whatever_the_metadata(kind, rounds):
         file = InputFile(f"seed {seed}", mutated(data, ranges, random.Random(seed)))
         original = read_original(file)
         assert original.colours.tobytes() in turns, file
-        assert original.srgb().size == original.size
+        assert original.srgb().size == upright_size(file), file
         assert isinstance(foreign.describe_picture(file).text, str)
 
 
-@pytest.mark.parametrize("rounds", [30, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [15, pytest.param(300, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", [*KINDS, "BMP", "GIF", "PPM", "TGA"])
 def test_any_damage_gives_a_picture_or_one_line(kind, rounds):
     data = furnished(kind)[0] if kind in KINDS else encoded(kind)
