@@ -30,6 +30,8 @@ MACHINE = ("backend", "device", "max_memory", "mmap", "blas_threads")
 YIELDS_TO = {
     "verbose": ("quiet",),
     "quiet": ("verbose",),
+    "json": ("events",),
+    "events": ("json",),
     "prompt": ("prompts",),
     "embeddings": ("prompts",),
     "prompts": ("prompt", "embeddings"),
@@ -40,10 +42,14 @@ YIELDS_TO = {
 }
 # A saved setting waits until one of these is there.
 WAITS_FOR = {name: others for name, (others, _) in NEEDS.items()}
-WAITS_FOR |= {"zoom": ("show", "show_steps"), "resume": ("prompts", "each", "sweep")}
+WAITS_FOR |= {"zoom": ("show", "show_steps"), "resume": ("prompts", "each", "sweep", "count")}
 # A saved setting is left out if any of these is there, wherever that comes from.
-NOT_WITH = {"keep_warm": ("server", "ray", "devices"), "show_steps": ("ray", "devices")}
-NOT_WITH |= dict.fromkeys(MACHINE, ("server",))
+NOT_WITH = {
+    "keep_warm": ("server", "ray", "devices"),
+    **dict.fromkeys(MACHINE, ("server",)),
+    **dict.fromkeys(("show_steps", "preview"), ("ray", "devices")),
+    **dict.fromkeys(("json", "events", "sheet", "resume"), ("stdout",)),
+}
 OF_THE_MODEL = (*PARTS, "lora", "base", "distilled")
 # What a replay doesn't take from the file. The rest says where to work and where the result goes.
 WEIGHTS = declared(ModelSettings).keys() - {*MACHINE, "model_path", "no_license_info", "strict", "lora"}
@@ -110,6 +116,12 @@ class Flags(dict[str, Any]):
     def for_row(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """The settings of an image that this row of a batch goes on top of."""
         return override({}, _of_an_image(self._defaults(row) | self._given))
+
+    def waiting(self) -> dict[str, Any]:
+        """The saved settings of an image that need another, such as `strength`."""
+        return {
+            name: each.value for name, each in self._config.saved(self._taken, self._given).items() if name in NEEDS
+        }
 
     def _defaults(self, row: Mapping[str, Any]) -> dict[str, Any]:
         if not any(self._config.layers.values()):
@@ -183,8 +195,9 @@ def _unused_in_replay(source: str | None, backend: str | None) -> set[str]:
 
 
 def _present(values: Mapping[str, Any]) -> set[str]:
-    names = {name for name, value in values.items() if value is not False and value not in (None, "")}
-    return names | ({"devices"} if "," in (values.get("device") or "") else set())
+    """The names of those that are set, with `devices` for a list of them and `stdout` for `-o -`."""
+    more = {"devices": "," in (values.get("device") or ""), "stdout": values.get("output") == "-"}
+    return {name for name, value in {**values, **more}.items() if value is not False and value not in (None, "")}
 
 
 def _of_an_image(values: Mapping[str, Any]) -> dict[str, Any]:

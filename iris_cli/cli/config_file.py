@@ -18,7 +18,7 @@ UNSAVED = ("source", "config", "no_config")
 # A drive's or a relative path in double quotes, with single backslashes. Comments and other strings match as a whole.
 STRINGS = re.compile(
     r""""(?P<path>(?:[A-Za-z]:|~|\.\.?)(?:\\[^\\"\n]+)*\\?)"(?=\s*(?:[,\]}#]|$))"""
-    r"""|#.*|'''(?s:.*?)(?:'''|\Z)|'[^'\n]*'?|"{3}(?s:\\.|[^\\])*?(?:"{3}|\\?\Z)|"(?:\\.|[^\\"\n])*"?""",
+    r"""|\xa0|#.*|'''(?s:.*?)(?:'''|\Z)|'[^'\n]*'?|"{3}(?s:\\.|[^\\])*?(?:"{3}|\\?\Z)|"(?:\\.|[^\\"\n])*"?""",
     re.MULTILINE,
 )
 BACKSLASHES = r"put a path with backslashes in single quotes, as in 'D:\models'"
@@ -121,8 +121,8 @@ def _keys(name: str, setting: Setting) -> list[str]:
 
 
 def _as_meant(string: re.Match[str]) -> str:
-    r"""TOML would refuse "C:\Users", and find a tab in "D:\textures"."""
-    return string[0].replace("\\", "\\\\") if string["path"] else string[0]
+    r"""TOML would refuse "C:\Users", and find a tab in "D:\textures". A web page's no-break space is a space."""
+    return string[0].replace("\\", "\\\\") if string["path"] else " " if string[0] == "\xa0" else string[0]
 
 
 def _remedy(text: str, message: str) -> str:

@@ -152,7 +152,15 @@ def test_an_error_says_where_its_setting_is_saved(iris, saved):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_files_as_people_save_them(saved, encoding, end):
-    lines = ["# mine", "", "Negative_Prompt = 'café'", "--STEPS = '4'", "tile = 'yes'", "no-mmap = true", "sigmas = 1"]
+    lines = [
+        "# mine",
+        "",
+        "Negative_Prompt = 'café'",
+        "--STEPS =\xa0'4'",
+        "tile = 'yes'",
+        "no-mmap = true",
+        "sigmas = 1",
+    ]
     saved(end.join([*lines, "[Preset.a]", "outpaint = [1, 2, 3, 4]", "dir = 4"]).encode(encoding))
     assert flags_of("--preset a --init a") == {
         "negative_prompt": "café",

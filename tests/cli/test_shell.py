@@ -191,17 +191,21 @@ def test_every_setting_has_its_command(shell, exact):
 
 def test_the_editing_settings_take_numbered_images(shell, exact):
     photo(64, 64).convert("L").save("mask.png")
+    Path("saved.toml").write_text("seed = 1\nupscale-strength = 0.8")
     done = shell(
         *("a cat", "!init $1", "!upscale 1.5", "a cat", "!upscale default", "!outpaint 16,0,0,0", "a cat"),
-        *("!outpaint default", "!mask-invert", "a cat", "!mask mask.png", "!mask-blur 2", "!mask-crop 8", "a cat"),
-        flags=("-S", 1, "-s", 1),
+        *("!outpaint default", "!mask-invert", "!mask mask.png", "!mask-blur 2", "!mask-crop 8", "a cat"),
+        *("!init default", "a cat"),
+        flags=("--config", "saved.toml", "-s", 1),
     )
     first, *edits = done.out.split()
     masked = {"mask": "mask.png", "mask_invert": True, "mask_blur": 2, "mask_crop": 8}
-    for path, settings in zip(edits, ({"upscale": 1.5}, {"outpaint": (16, 0, 0, 0)}, masked), strict=True):
+    larger = {"upscale": 1.5, "upscale_strength": 0.8}
+    for path, settings in zip(edits, (larger, {"outpaint": (16, 0, 0, 0)}, masked), strict=True):
         want = exact.generate(Request("a cat", seed=1, steps=1, init=first, **settings))
         assert np.array_equal(pixels(path), want.image)
-    assert "outpaint: 16,0,0,0" in done.err and "iris: !mask-invert needs a mask; add !mask IMAGE" in done.err
+    assert {"outpaint: 16,0,0,0", "mask-invert: on (once there is !mask)"} < set(done.err.splitlines())
+    assert done.err.endswith("iris: !mask needs a picture to start from; add !init IMAGE\n")
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from typing import Any
 
 import click
@@ -23,7 +24,7 @@ def show_config(**flags: Any) -> None:
     state = "" if chosen.file else ", which doesn't exist"
     print(printable(f"# The config file is {chosen.path}{state}." if chosen.path else "# No config file is read."))
     if chosen.file and chosen.file.presets:
-        print(printable(f"# Its presets are {', '.join(chosen.file.presets)}."))
+        print(f"# Its presets are {', '.join(map(_toml, chosen.file.presets))}.")
     for group in dict.fromkeys((*GROUPS, *(each.group for each in settings.values()))):
         names = [name for name, each in settings.items() if each.group == group and (group or name in saved)]
         if names := [name for name in names if name not in (*UNSAVED, *FLAGS)]:
@@ -50,6 +51,10 @@ def _built_in(name: str, setting: Setting) -> str:
 def _toml(value: object) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_toml, value))}]"
-    if isinstance(value, str) and "'" not in value and not UNSAFE.search(value):
+    if isinstance(value, str) and "'" not in value and all(map(_prints, value)):
         return f"'{value}'"
-    return UNSAFE.sub(lambda char: f"\\u{ord(char[0]):04x}", json.dumps(value, ensure_ascii=False))
+    return "".join(char if _prints(char) else f"\\U{ord(char):08x}" for char in json.dumps(value, ensure_ascii=False))
+
+
+def _prints(char: str) -> bool:
+    return not UNSAFE.match(char) and bool(char.encode(sys.getfilesystemencoding(), "ignore"))

@@ -1,7 +1,6 @@
 """`iris shell`. cli/shell does the work."""
 
-from typing import Any
-
+from iris_cli.cli.config import Flags
 from iris_cli.cli.flags import command
 from iris_cli.cli.options import DisplayOptions
 from iris_cli.model_settings import ModelSettings
@@ -18,7 +17,7 @@ SHOWN = {name: declared(DisplayOptions)[name] for name in ("verbose", "show", "s
 
 
 @command(IMAGES, declared(ModelSettings), OWN, SHOWN)
-def shell(flags: dict[str, Any]) -> int:
+def shell(flags: Flags) -> int:
     """Keep a model warm, and make and edit images at a prompt."""
     model = ModelSettings(**take(ModelSettings, flags))
 
@@ -26,4 +25,4 @@ def shell(flags: dict[str, Any]) -> int:
 
     own = {name: flags.pop(name) for name in OWN if name in flags}
     shown = take(DisplayOptions, flags)
-    return run(model, flags, shown, **own)
+    return run(model, flags.waiting() | flags, shown, **own)

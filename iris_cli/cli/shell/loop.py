@@ -19,7 +19,7 @@ from iris_cli.cache import cache_folder
 from iris_cli.cli.display import Display
 from iris_cli.cli.options import DisplayOptions
 from iris_cli.cli.shell.language import COMMANDS, SETTINGS, Command, in_commands, parse
-from iris_cli.cli.shell.session import Session
+from iris_cli.cli.shell.session import Session, in_effect
 from iris_cli.engine.loading import open_pipeline
 from iris_cli.errors import IrisError, UsageError, first_line
 from iris_cli.events import Notice
@@ -28,7 +28,7 @@ from iris_cli.jobs.destination import Destination
 from iris_cli.jobs.executor import LocalExecutor
 from iris_cli.jobs.wildcards import Wildcards
 from iris_cli.model_settings import ModelSettings
-from iris_cli.request import NEEDS, Request, override
+from iris_cli.request import Request, override
 from iris_cli.settings import Choice, File
 
 
@@ -90,7 +90,7 @@ def run(
     wildcards: str | None = None,
 ) -> int:
     fields = override({}, written)
-    Request(**{name: value for name, value in fields.items() if name not in NEEDS})  # their picture comes later
+    Request(**in_effect(fields))
     expander = None if wildcards is None else Wildcards(wildcards)
     destination, typed = Destination(output), sys.stdin.isatty()
     display = Display(replace(DisplayOptions(show=sys.stderr.isatty(), zoom=1), **shown))

@@ -17,7 +17,7 @@ from iris_cli.jobs.destination import Destination
 from iris_cli.jobs.executor import Executor, Job
 from iris_cli.jobs.runner import Runner, Saved
 from iris_cli.jobs.wildcards import Wildcards
-from iris_cli.request import SCHEDULES, InputFile, Request, nth_seed, override, random_seed
+from iris_cli.request import NEEDS, SCHEDULES, InputFile, Request, nth_seed, override, random_seed
 
 THE_MODELS = "the model's"
 
@@ -79,7 +79,7 @@ class Session:
 
     def _draw(self, line: Draw) -> None:
         fields: dict[str, Any] = dict(
-            self.fields, prompt=line.prompt, inputs=[self._image(each) for each in line.references]
+            in_effect(self.fields), prompt=line.prompt, inputs=[self._image(each) for each in line.references]
         )
         if line.size or line.references:
             fields["width"], fields["height"] = line.size or (None, None)
@@ -115,7 +115,7 @@ class Session:
         destination.prepare()
         path = destination.file or destination.single(record["settings"]["prompt"], record["settings"]["seed"])
         image = read_original(source).image() if is_composite(record) else read_picture(source)
-        data = formats.encode(image, record, path, level)
+        data = formats.encode(image, record, path, level, quality := self.fields.get("quality"))
         saving.note_image(data, record, path, level)
         if destination.file:
             reads = [*map(str, self.images), self.fields.get("init"), self.fields.get("mask")]
@@ -129,7 +129,7 @@ class Session:
             files.write_over(path, data)
         else:
             path = files.write_new(path, data)
-        if loss := formats.loss(record, path):
+        if loss := formats.loss(record, path, quality):
             self.display(Notice("output", loss))
         self.display.say(f"saved {path}")
 
@@ -169,10 +169,21 @@ class Session:
 
         values = [self.fields.get(each, getattr(Request, each)) for each in names]
         if name in ("size", "steps", "guidance") and None in values:
-            used = self.executor.describe(Request(**self.fields))["settings"]
+            used = self.executor.describe(Request(**in_effect(self.fields)))["settings"]
             return f"{command}: {'x'.join(_spelt(used[each]) for each in names)} ({THE_MODELS})"
         now = "x".join(map(str, values)) if name == "size" else _spelt(values[0])
+        if name in self.fields.keys() - in_effect(self.fields).keys():
+            now += f" (once there is {' or '.join(f'!{each}' for each in NEEDS[name][0])})"
         return f"{name.replace('_', '-')}: {'random' if (name, values) == ('seed', [None]) else now}"
+
+
+def in_effect(fields: dict[str, Any]) -> dict[str, Any]:
+    """A setting such as `strength` waits for the one that it needs. A mask with no picture is a mistake instead."""
+    kept = dict(fields)
+    for name, (needed, _) in NEEDS.items():
+        if name != "mask" and all(kept.get(each) is None for each in needed):
+            kept.pop(name, None)
+    return kept
 
 
 def _spelt(value: object) -> str:
