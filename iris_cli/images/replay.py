@@ -1,61 +1,103 @@
-"""From an image's record back to its request, its model and its command line.
+"""From an image's settings back to its request, its model and its command line.
 
-The record is untrusted. It names no output, an input counts only if its digest matches, and it can start a download
-only of a model in our own catalogue.
+The settings are Iris's own record or another tool's, and untrusted. They name no output, and an input counts only if
+its digest matches.
 """
 
+import json
 import os
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from iris_cli import tags
 from iris_cli.errors import IrisError, UsageError
-from iris_cli.hub import repos
-from iris_cli.hub.catalog import short_name
-from iris_cli.images import format1, formats, inputs, locations
+from iris_cli.hub.model_paths import ModelPaths
+from iris_cli.images import foreign, formats, inputs, metadata
 from iris_cli.images.metadata import Origin, Record
-from iris_cli.model_settings import PARTS, ModelSettings
-from iris_cli.models.loading.layout import index_file
-from iris_cli.request import SETTINGS, SIDE, map_files, override, unlike_defaults
+from iris_cli.images.origins import ImportedOrigin, RecordedOrigin
+from iris_cli.model_settings import ModelSettings
+from iris_cli.request import PICTURE_SETTINGS, SETTINGS, SIDE, Request, map_files, override, unlike_defaults
 from iris_cli.settings import flag
 from iris_cli.text import command_line, is_quotable
-from iris_cli.version import __version__
+
+SIDES = ("width", "height")
+# What led to an image's pixels, and has no part in enlarging them.
+DONE = {*PICTURE_SETTINGS, *SIDES, "inputs", "reference_size", "vae_tiling", "vae_tile_size", "upscale_strength"}
+Fields = dict[str, Any]
 
 
 class Replay:
-    def __init__(self, image: Path) -> None:
-        self.image, self.record = image, formats.read_record(image)
-        self._found: dict[str, Path | None] = {}
+    def __init__(
+        self, image: Path, model_folders: Iterable[str | os.PathLike[str]] = (), record: Record | None = None
+    ) -> None:
+        self.image, self._found, paths = image, dict[str, Path | None](), ModelPaths(model_folders)
+        self.origin: RecordedOrigin | ImportedOrigin
+        if record or (text := formats.find_record(image)):
+            self.origin = RecordedOrigin(image, record or metadata.parse(str(text), image), paths)
+        elif imported := foreign.read_settings(image):
+            self.origin = ImportedOrigin(image, imported, paths)
+        else:
+            raise IrisError(
+                f"{image} holds no settings that Iris reads; use the file as it was first saved, or pass it as --init",
+                "bad_file",
+            )
 
-    def fields(self, *layers: Mapping[str, Any]) -> dict[str, Any]:
-        """The image's settings, with each layer of written settings on top."""
-        recorded, changes = self.record["settings"], dict[str, Any]()
-        fields = dict(recorded)
+    @property
+    def record(self) -> Record | None:
+        """None for another tool's image."""
+        return self.origin.record
+
+    @property
+    def settings(self) -> Fields:
+        """Each input file is an entry of a record."""
+        origin = self.origin
+        return dict(origin.imported.settings if isinstance(origin, ImportedOrigin) else origin.record["settings"])
+
+    @property
+    def seed(self) -> int:
+        return int(self.settings.get("seed", -1))
+
+    def fields(self, *layers: Mapping[str, Any]) -> Fields:
+        """The image's settings, with each layer of written settings on top. An `upscale` enlarges the image itself."""
+        fields, changes = self.settings, Fields()
         for layer in layers:
             fields, changes = override(fields, layer), override(changes, layer)
-        if any(
-            changes.get(name) and not recorded[name] for name in ("base", "distilled")
-        ):  # it asks for their defaults
-            fields = {
-                name: value
-                for name, value in fields.items()
-                if name in changes or name not in ("steps", "guidance", "shift")
-            }
-        fields |= self._size(changes, fields)
-        return map_files({name: value for name, value in fields.items() if name not in changes}, self._input) | changes
+        dropped = set(changes)
+        if self.record and any(changes.get(name) and not self.settings[name] for name in ("base", "distilled")):
+            dropped |= {"steps", "guidance", "shift"}  # it asks for their defaults
+        if changes.get("guidance") == 1:
+            dropped.add("negative_prompt")
+        if changes.get("upscale") and changes.get("init") is None:
+            dropped, changes = dropped | DONE, changes | {"init": self.image}
+        else:
+            fields |= self._size(changes, fields)
+        fields = (
+            map_files({name: value for name, value in fields.items() if name not in dropped}, self._input) | changes
+        )
+        if not (self.record or fields.keys() & {"prompt", "embeddings"}):
+            raise UsageError(f"{self.image} holds no prompt that Iris can read; add -p")
+        return fields
+
+    def row_fields(self, *layers: Mapping[str, Any]) -> Fields:
+        """With the image's LoRAs too, for a model that serves other images as well."""
+        fields = self.fields(*layers)
+        return fields if fields.get("lora") is not None else fields | {"lora": self.origin.loras()}
 
     def _size(self, changes: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, int | None]:
         """The sides that the changes leave open. They keep the image's shape, or a new `--init` picture's."""
-        recorded, sides = self.record["settings"], ("width", "height")
-        if "init" in changes and inputs.entry(changes["init"])["sha256"] != (recorded["init"] or {}).get("sha256"):
-            from iris_cli.images.pictures import read_original
+        recorded = self.settings
+        if "width" not in recorded:
+            return {}
+        if (init := changes.get("init")) and inputs.entry(init)["sha256"] != (recorded.get("init") or {}).get("sha256"):
+            from iris_cli.images.pictures import upright_size
 
-            width, height = read_original(changes["init"]).size
-            if fields.get("mask") or abs(width / height * recorded["height"] - recorded["width"]) > 1:
-                return {side: changes.get(side) for side in sides}
-        for given, other in (sides, sides[::-1]):
-            if given in changes and other not in changes and changes[given] != recorded[given]:
+            width, height = upright_size(init)
+            keeps_size = fields.get("mask") or fields.get("outpaint") or fields.get("strength") == 0
+            if keeps_size or abs(width / height * recorded["height"] - recorded["width"]) > 1:
+                return dict.fromkeys(SIDES)
+        for given, other in (SIDES, SIDES[::-1]):
+            if changes.get(given) and other not in changes and changes[given] != recorded[given]:
                 if not SIDE.accepts(side := round(recorded[other] * changes[given] / recorded[given])):
                     raise UsageError(f"in the shape of {self.image} the {other} would be {side}; pass both -W and -H")
                 return {other: side}
@@ -70,110 +112,76 @@ class Replay:
         if path := self.find_input(entry):
             return path
         what = entry.get("name") or f"a file of {entry['size']} bytes"
-        raise IrisError(f"{self.image} was made with {what}, which isn't here or has changed; pass it with {option}")
+        message = f"{self.image} was made with {what}, which isn't here or has changed; pass it with {option}"
+        raise IrisError(message, "not_found")
 
-    def model_settings(self, given: ModelSettings) -> ModelSettings:
+    def model_settings(self, given: ModelSettings, loras: bool = True) -> ModelSettings:
         """With the image's own model, LoRAs and precision, where the flags name none. -d replaces all parts."""
-        record, found = self.record, dict[str, Any]()
-        if not (model := given.model or self.find_model()):
-            raise IrisError(
-                f"{self.image} was made with the model {record['model']}, which Iris can't find here; pass it with -d"
-            )
-        for entry in record.get("files", ()):
-            if (part := entry["part"]) not in _named(given):
-                if (path := self.find_file(entry)) is None:
-                    raise IrisError(
-                        f"{self.image} was made with {entry['name']}, which isn't here; pass it with {flag(part)}"
-                    )
-                found[part] = (*found.get(part, ()), _argument(entry, path)) if part == "lora" else str(path)
-        return replace(
-            given,
-            model=model,
-            dtype=given.dtype or record["dtype"],
-            quantize=given.quantize or record["quantize"],
-            **found,
-        )
-
-    def find_model(self) -> str | None:
-        """A folder's name never leads to the hub, though it be that of a known model."""
-        name, local = self.record["model"], self.record["local"]
-        if not local and (short_name(name) or (repos.HUB_ID.fullmatch(name) and repos.cached(name))):
-            return str(name)
-        folders = (path for path in self._places(self.record["fingerprint"], name) if index_file(path).is_file())
-        return next((str(path.absolute()) for path in folders), None)
-
-    def find_file(self, entry: Record) -> Path | None:
-        return next(iter(self._places(entry["fingerprint"], entry["name"])), None)
-
-    def _places(self, fingerprint: str, name: str) -> list[Path]:
-        """Where such weights were last seen, and that name here and beside the image. Those of that name come first."""
-        near = [Path(name), self.image.parent / name] if Path(name).name == name != ".." and name else []
-        found = locations.recall("models", fingerprint) + [path for path in near if os.path.exists(path)]  # noqa: PTH110
-        return sorted(found, key=lambda path: path.name != name)
+        return self.origin.model_settings(given, loras)
 
     def check(self, origin: Origin, given: ModelSettings) -> list[str]:
         """Refuse weights that aren't the image's, unless the user named them. It returns any other differences."""
-        self.record = record = format1.complete(self.record, origin)
-        image, named = self.image, _named(given)
-        if record["fingerprint"] != origin.fingerprint:
-            others = [
-                part for part, own in record["parts"].items() if own != origin.parts.get(part) and part not in named
-            ]
-            if others or not named:
-                filed = [part for part in others if part in (entry["part"] for entry in record.get("files", ()))]
-                what = "LoRAs" if others == ["lora"] else "weights"
-                raise IrisError(
-                    f"the {what} that Iris finds aren't those that made {image}; "
-                    f"name the right ones with {flag(filed[0]) if filed else '-d'}, or these to use them all the same"
-                )
-            return [f"these aren't the weights that made {image}, so the image will differ"]
-        found = format1.differences(record, image)
-        if not given.quantize and record["quantize"] != origin.quantize:
-            found.append(f"the server's --quantize isn't that of {image}, so the image will differ")
-        if (record["backend"], record["device"]) != (origin.backend, origin.device):
-            found.append(
-                f"{image} was made by the {record['backend']} backend on {record['device']}, so rounding will differ"
-            )
-        elif record["route"] and record["route"] != origin.route:
-            found.append(f"{image} was made by kernels that {record['route']} built, so rounding may differ")
-        elif record["iris"] != __version__:
-            found.append(f"{image} was made by Iris {record['iris']} and this is {__version__}, so rounding may differ")
-        return found
+        self.origin.complete(origin)
+        return _allowed(self.origin.differences(origin._asdict(), given), given)
 
-    def shown_settings(self) -> dict[str, Any]:
+    def check_record(self, made: Record, given: ModelSettings, origin: Origin) -> list[str]:
+        """As `check`, for a row that has its own LoRAs. `made` is the record that the row's image would carry."""
+        differences = self.origin.row_differences(made, given, origin)
+        self.origin.complete(origin)
+        return _allowed(differences, given)
+
+    def shown_settings(self) -> Fields:
         """With each input file's path, or a stand-in for one that isn't here."""
-        return map_files(
-            self.record["settings"], lambda entry, _: str(self.find_input(entry) or entry.get("name") or "FILE")
-        )
+        return map_files(self.settings, lambda entry, _: str(self.find_input(entry) or entry.get("name") or "FILE"))
 
-    def file_flags(self) -> list[tuple[str, str]]:
-        return [
-            (each["part"], _argument(each, self.find_file(each) or each["name"]))
-            for each in self.record.get("files", ())
-        ]
+    def as_json(self) -> Record:
+        """The record as it is stored. Its settings gain the LoRAs and the files' paths, to be a row of a batch."""
+        loras = [value for name, value in self.origin.flags() if name == "lora"]
+        if isinstance(origin := self.origin, ImportedOrigin):
+            made = {"tool": origin.imported.tool, "model": origin.imported.model, "unused": list(origin.unused())}
+            return made | {"settings": self.settings | {"lora": loras}}
+
+        def placed(entry: Record, _: str) -> Record:
+            path = self.find_input(entry)
+            kept = {name: entry[name] for name in ("name", "sha256", "size") if entry.get(name) is not None}
+            return kept | ({"path": str(path.absolute())} if path else {})
+
+        stored: Record = json.loads(formats.stored_record(self.image))
+        settings = stored["settings"] | unlike_defaults(map_files(self.settings, placed))
+        return stored | {"settings": settings | {"lora": loras}}
 
     def command(self) -> str:
         """The command that makes the image again. What no quotes can carry, it leaves to the image's own record."""
-        record, settings = self.record, self.shown_settings()
-        words = ["iris", "generate", "-d", self.find_model() or "./" * record["local"] + record["model"]]
-        words += [word for part, value in self.file_flags() for word in (flag(part), value)]
-        if not settings["embeddings"]:
-            words += ["-p", settings["prompt"]]
-        if not all(SIDE.accepts(settings[side]) for side in ("width", "height")):  # it is the picture's own size
-            settings |= {"width": None, "height": None}
-        for name, value in unlike_defaults(settings | {"prompt": ""}).items():
+        settings, words = self.shown_settings(), ["iris", "generate"] + ["--no-config"] * bool(self.record)
+        words += [
+            word for name, value in self.origin.flags() for word in ("-d" if name == "model" else flag(name), value)
+        ]
+        prompt = settings.pop("prompt", "PROMPT")
+        words += [] if settings.get("embeddings") else ["-p", prompt]
+        if not all(SIDE.accepts(settings.get(side)) for side in SIDES):  # it is the picture's own size
+            settings |= dict.fromkeys(SIDES)
+        for name, value in unlike_defaults(settings).items():
             option = SETTINGS[name].flag(name)
             for each in value if SETTINGS[name].kind.repeatable else [value]:
-                text = ",".join(map(str, each)) if isinstance(each, list) else str(each)
+                text = ",".join(map(str, each)) if isinstance(each, list | tuple) else str(each)
                 words += [flag(each)] if name == "schedule" else [option] if each is True else [option, text]
-        words += ["--backend", record["backend"], "--dtype", record["dtype"]]
-        words += ["--quantize", record["quantize"]] if record["quantize"] else []
-        return command_line(words if is_quotable(words) else ["iris", "generate", "--from", str(self.image)])
+        is_literal = prompt != "-" and not tags.TAG.search(prompt + settings.get("negative_prompt", ""))
+        return command_line(
+            words if is_literal and is_quotable(words) else ["iris", "generate", "--from", str(self.image)]
+        )
 
 
-def _named(given: ModelSettings) -> list[str]:
-    return [part for part in (*PARTS, "lora") if getattr(given, part) or (given.model and part != "lora")]
+def of_origin(made: Record, file: Path, model_folders: Iterable[str | os.PathLike[str]] = ()) -> Replay:
+    """For a row that Iris wrote. `made` is a record without its format and settings, and `file` holds the row."""
+    request = Request(width=SIDE.low, height=SIDE.low, steps=1, seed=0, guidance=1)
+    record = made | {"format": metadata.FORMAT if "parts" in made else 1, "settings": unlike_defaults(request.values())}
+    return Replay(file, model_folders, metadata.parse(json.dumps(record), file))
 
 
-def _argument(entry: Record, name: object) -> str:
-    return f"{name}:{entry['scale']}" if entry["part"] == "lora" else str(name)
+def _allowed(differences: list[str], given: ModelSettings) -> list[str]:
+    if differences and given.strict:
+        raise IrisError(f"{differences[0]}; leave out --strict to go on", "strict")
+    return differences
+
+
+open_replay = Replay

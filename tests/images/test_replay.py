@@ -1,20 +1,25 @@
+import hashlib
+import io
 import json
+import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import foreign
 import numpy as np
 import pytest
-from checkpoints import KEY, TRANSFORMER, rewrite
+from checkpoints import KEY, TRANSFORMER, factors, kohya_names, rewrite
 from helpers import IRIS, JSON, edit_json, environment, photo, pixels
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import PngImagePlugin
+from PIL import Image, PngImagePlugin
 
 from iris_cli import IrisError, Request
 from iris_cli.hub import repos
-from iris_cli.images import a1111, formats, metadata, replay
+from iris_cli.images import a1111, format1, formats, metadata, replay
+from iris_cli.model_settings import ModelSettings
 
 PROMPT = 'un "café" 猫\nSteps: 9, it\'s $HOME \\ \x1b[0m'
 ORIGIN = metadata.Origin("klein-4b", False, "0123456789abcdef", {}, "cpu", None, "cpu", "f32", None)
@@ -120,7 +125,7 @@ def test_metadata_is_untrusted(iris, monkeypatch):
     ):
         forge("x.png", content)
         iris("--from", "x.png").refused(1, words)
-    iris("info", "secret.png").refused(1, "no Iris settings")
+    iris("info", "secret.png").refused(1, "no settings")
     assert sorted(path.name for path in Path().iterdir()) == ["secret.png", "x.png"]
 
 
@@ -151,3 +156,103 @@ def test_a_replay_names_another_version(iris):
     done = iris("--from", "old.png", "-o", "again.png")
     assert "old.png was made by Iris 0.1.0" in done.err and "\x1b" not in done.err
     assert Path("again.png").read_bytes() == Path("new.png").read_bytes()
+
+
+def test_strict_refuses_other_rounding(iris):
+    iris("-p", "a cat", "-s", 1, "--backend", "cpu", "--dtype", "f32", "-o", "a.png")
+    assert iris("--from", "a.png", "--strict").status == 0
+    iris("--from", "a.png", "--strict", "--backend", "torch").refused(1, "cpu backend", "--strict")
+    iris("--from", "a.png", "--strict", "--dtype", "bf16").refused(1, "f32", "--strict")
+    forge("old.png", formats.read_record(Path("a.png")) | {"iris": "0.1.0"})
+    iris("--from", "old.png", "--strict").refused(1, "0.1.0", "--strict")
+
+
+def test_upscale_enlarges_the_images_own_pixels(iris):
+    photo(64, 64, 31).save("in.png")
+    iris("-p", "a cat", "-s", 1, "--circular", "-i", "in.png", "--init", "in.png", "-o", "pick.png")
+    Path("in.png").unlink()
+    assert iris("--from", "pick.png", "--upscale", 1.5, "-o", "large.png").status == 0
+    settings = formats.read_record(Path("large.png"))["settings"]
+    assert settings["init"]["size"] == Path("pick.png").stat().st_size
+    assert [settings[name] for name in ("prompt", "circular_y", "strength", "inputs")] == ["a cat", True, 0, []]
+    assert iris("--from", "large.png", "-o", "again.png").status == 0
+    assert Path("again.png").read_bytes() == Path("large.png").read_bytes()
+    assert iris("--from", "large.png", "--upscale", 2, "--upscale-strength", 0, "-o", "larger.png").status == 0
+    assert [pixels(name).shape[0] for name in ("large.png", "larger.png")] == [96, 192]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--upscale 1.25 --upscale-strength 0.5 -i in.png --reference-size 64",
+        "--init in.png --outpaint 0,8,16,0 --mask mask.png --mask-invert --mask-blur 1.5 --mask-crop 0",
+    ],
+)
+def test_edits_replay_from_the_image_and_from_its_command(iris, flags):
+    photo(80, 72).save("in.png")
+    Image.linear_gradient("L").resize((80, 72)).save("mask.png")
+    assert iris("-p", "a cat", "-s", 1, *flags.split(), "-o", "a.png").status == 0
+    assert iris("--from", "a.png", "-o", "b.png").status == iris(*printed_command(iris), "-o", "c.png").status == 0
+    assert Path("a.png").read_bytes() == Path("b.png").read_bytes() == Path("c.png").read_bytes()
+
+
+def printed_command(iris):
+    words = shlex.split(iris("info", "a.png").out.splitlines()[-1], posix=sys.platform != "win32")
+    assert "--from" not in words
+    return [word.strip('"') for word in words[1:]]
+
+
+def write_lora(small, path, seed):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    return foreign.write(kohya_names(factors(foreign.read(small, "transformer"), seed)), path)
+
+
+def test_loras_and_parts_in_other_folders(iris, small):
+    data = Path(write_lora(small, "mine/loras/ink.safetensors", 41)).read_bytes()
+    shutil.copytree(small / "vae", "mine/vae/other")
+    iris("-p", "a cat <lora:mine/loras/ink.safetensors:0.5>", "-s", 1, "--vae", "mine/vae/other", "-o", "a.png")
+    digest = hashlib.sha256(data[8 + int.from_bytes(data[:8], "little") :]).hexdigest()[:12]
+    text = Image.open(io.BytesIO(Path("a.png").read_bytes())).info["parameters"]
+    assert text.startswith("a cat <lora:ink:0.5>\n") and f'Lora hashes: "ink: {digest}"' in text
+    assert iris(*printed_command(iris), "-o", "b.png").status == 0
+    Path("mine").rename("moved")
+    write_lora(small, "ink.safetensors", 42)  # another LoRA of that name
+    assert iris("--from", "a.png", "--model-path", "moved", "-o", "c.png").status == 0
+    assert Path("a.png").read_bytes() == Path("b.png").read_bytes() == Path("c.png").read_bytes()
+
+
+def test_another_tools_lora_is_found_by_name(small):
+    path = Path(write_lora(small, "models/loras/ink.safetensors", 0)).absolute()
+    texts = PngImagePlugin.PngInfo()
+    texts.add_text("parameters", "a cat <lora:styles/Ink:0.5>\nSteps: 1, Seed: 1, RNG: CPU")
+    photo(8, 8).save("x.png", pnginfo=texts)
+    found = replay.Replay(Path("x.png"), ["models"])
+    assert found.row_fields()["lora"] == list(found.model_settings(ModelSettings()).lora) == [f"{path}:0.5"]
+    assert found.check(ORIGIN, ModelSettings(strict=True)) == []
+
+
+def test_a_row_may_name_other_loras_but_not_meet_other_weights():
+    def made(fingerprint, *loras, vae="1"):
+        files = [{"part": "lora", "name": name, "fingerprint": own * 16, "scale": 1} for name, own in loras]
+        parts = {"vae": vae * 16, "lora": fingerprint * 16}
+        return record() | {"fingerprint": fingerprint * 16, "parts": parts, "files": files}
+
+    def check(now):
+        return replay.of_origin(made("a", ("ink", "1")), Path("rows")).check_record(now, ModelSettings(), ORIGIN)
+
+    assert check(made("a", ("ink", "1"))) == check(made("b", ("oil", "2"))) == check(made("c")) == []
+    for now, words in ((made("d", ("ink", "2")), "LoRAs"), (made("e", ("ink", "1"), vae="2"), "weights")):
+        with pytest.raises(IrisError, match=f"the {words} that Iris finds"):
+            check(now)
+
+
+@pytest.mark.parametrize(
+    ("side", "count", "shift", "want"),
+    [(2048, 1, None, 1024), (1024, 1, None, None), (2048, 2, None, None), (2048, 1, format1.FLUX3_SHIFT, None)],
+)
+def test_format_1_keeps_its_small_lone_reference(side, count, shift, want):
+    old = record(width=side, height=side) | {"format": 1}
+    old["settings"]["inputs"] = [{"name": "in.png", "sha256": "0" * 64}] * count
+    origin = ORIGIN._replace(format1={"fingerprint": "", "files": {}, "shifts": [shift, shift]})
+    assert format1.complete(metadata.parse(json.dumps(old), Path("x")), origin)["settings"]["reference_size"] == want
+    assert format1.with_old_defaults(old["settings"], Request(), origin)["reference_size"] == want
