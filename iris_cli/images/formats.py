@@ -68,44 +68,53 @@ def encode(
 
     `level` is that of `--metadata`. `quality`, from 0 to 100, is for JPEG and WebP; the other formats lose nothing.
     """
-    from iris_cli.images import png
     from iris_cli.images.pictures import ORIGINAL
 
-    kind, buffer, options = format_of(target), io.BytesIO(), dict[str, Any]()
+    kind, options = format_of(target), dict[str, Any]()
     original: Original | None = image.info.get(ORIGINAL)
     if original:
         image, options = _kept(original, kind)
     if kind == "PNG":
-        options |= {
-            "pnginfo": _png_texts(record, level),
-            "compress_type": zlib.Z_RLE,
-        }  # as small on photographs, in half the time
-    elif kind != "PPM":
-        options = {"quality": 95, "subsampling": 0} | options | _exif_and_xmp(record, level, options.get("dpi"))
-        options |= {} if quality is None else {"quality": quality, "lossless": False}
-    try:
-        image.save(buffer, kind, **options)
-    except ValueError as error:
-        raise IrisError(f"{kind} can't hold this image ({first_line(error)}); write a .png") from error
-    data = buffer.getvalue()
-    if kind == "PNG" and original and (original.png_chunks or original.deep is not None):
-        data = png.rewritten(data, original.png_chunks, original.deep)
+        data = _png(image, _png_texts(record, level), original, options)
+    else:
+        if kind != "PPM":
+            options = {"quality": 95, "subsampling": 0} | options | _exif_and_xmp(record, level, options.get("dpi"))
+            options |= {} if quality is None else {"quality": quality, "lossless": False}
+        data = _saved(image, kind, options)
     return checksum.seal(data) if has_record(target, level) else data
 
 
 def encode_plain(image: "Image.Image", target: Target, level: str | None = None) -> bytes:
     """A picture that has no settings of its own, such as a sheet. Its checksum lets a later run replace it."""
-    from PIL import PngImagePlugin
+    kind, mark, blank = format_of(target), {} if level == "none" else metadata.mark(), {checksum.KEY: checksum.BLANK}
+    if kind == "PNG":
+        return checksum.seal(
+            _png(image, blank | ({metadata.XMP_KEY: metadata.xmp(mark).decode()} if mark else {}), None, {})
+        )
+    data = _saved(image, kind, {"quality": 90, "xmp": metadata.xmp(mark | blank)})
+    return data if kind == "PPM" else checksum.seal(data)
 
-    kind, buffer, texts = format_of(target), io.BytesIO(), PngImagePlugin.PngInfo()
-    mark = {} if level == "none" else metadata.mark()
-    xmp = metadata.xmp(mark | {checksum.KEY: checksum.BLANK})
-    texts.add_text(checksum.KEY, checksum.BLANK)
-    if mark:
-        texts.add_itxt("XML:com.adobe.xmp", metadata.xmp(mark))
-    options = {"pnginfo": texts, "compress_type": zlib.Z_RLE} if kind == "PNG" else {"quality": 90, "xmp": xmp}
-    image.save(buffer, kind, **options)
-    return buffer.getvalue() if kind == "PPM" else checksum.seal(buffer.getvalue())
+
+def _saved(image: "Image.Image", kind: str, options: dict[str, Any]) -> bytes:
+    try:
+        image.save(buffer := io.BytesIO(), kind, **options)
+    except ValueError as error:
+        raise IrisError(f"{kind} can't hold this image ({first_line(error)}); write a .png") from error
+    return buffer.getvalue()
+
+
+def _png(image: "Image.Image", texts: dict[str, str], original: "Original | None", options: dict[str, Any]) -> bytes:
+    import numpy as np
+
+    from iris_cli.images import png
+
+    chunks = [png.text_chunk(key, text) for key, text in texts.items()]
+    if not original and image.mode == "RGB":
+        return png.encode(np.asarray(image), chunks)
+    data = _saved(image, "PNG", options | {"compress_type": zlib.Z_RLE})
+    return png.rewritten(
+        data, [*(original.png_chunks if original else ()), *chunks], original.deep if original else None
+    )
 
 
 def _kept(original: "Original", kind: str) -> tuple["Image.Image", dict[str, Any]]:
@@ -127,20 +136,14 @@ def _kept(original: "Original", kind: str) -> tuple["Image.Image", dict[str, Any
     return image, options | ({"quality": 25} if kind == "WEBP" else {})  # for lossless WebP that is the effort
 
 
-def _png_texts(record: metadata.Record, level: str | None) -> object:
-    from PIL import PngImagePlugin
-
-    texts, copy = PngImagePlugin.PngInfo(), {}
+def _png_texts(record: metadata.Record, level: str | None) -> dict[str, str]:
+    texts, properties = {}, metadata.mark(metadata.is_composite(record))
     if level in (None, "all"):
-        texts.add_text(checksum.KEY, checksum.BLANK)
-        texts.add_text("parameters", a1111.write(record))
-        texts.add_text("iris", text := json.dumps(record))
-        texts.add_text("iris:seed", str(record["settings"]["seed"]))
-        if len(text) <= XMP_RECORD_BYTES:  # a program that converts a PNG drops its texts, but keeps its XMP
-            copy = {"iris:record": text}
-    if level != "none":
-        texts.add_itxt("XML:com.adobe.xmp", metadata.xmp(metadata.mark(metadata.is_composite(record)) | copy))
-    return texts
+        texts = {checksum.KEY: checksum.BLANK, "parameters": a1111.write(record), "iris": json.dumps(record)}
+        texts["iris:seed"] = str(record["settings"]["seed"])
+        if len(texts["iris"]) <= XMP_RECORD_BYTES:  # converters such as cwebp drop its texts, but keep its XMP
+            properties["iris:record"] = texts["iris"]
+    return texts | ({} if level == "none" else {metadata.XMP_KEY: metadata.xmp(properties).decode()})
 
 
 def _exif_and_xmp(record: metadata.Record, level: str | None, dpi: tuple[float, float] | None) -> dict[str, bytes]:

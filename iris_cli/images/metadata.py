@@ -18,6 +18,7 @@ from iris_cli.version import __version__
 
 FORMAT = 2
 SOURCE_TYPES = "http://cv.iptc.org/newscodes/digitalsourcetype"
+XMP_KEY = "XML:com.adobe.xmp"  # of its text in a PNG
 XMP_SPACES = {"Iptc4xmpExt": "http://iptc.org/std/Iptc4xmpExt/2008-02-29/", "iris": "urn:iris:image"}
 Record = dict[str, Any]
 

@@ -1,9 +1,11 @@
-"""The parts of PNG that Pillow leaves out: chunks as they are stored, and colour of 16 bits."""
+"""The parts of PNG that Pillow leaves out: chunks as they are stored, colour of 16 bits, and threads."""
 
+import os
 import re
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +13,8 @@ from numpy.typing import NDArray
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 COLOUR_CHUNKS = (b"cICP", b"sRGB", b"gAMA", b"cHRM")
 PIXELS = re.compile(b"PLTE|tRNS|IDAT|IEND")
+STRIP = 64  # rows that are compressed together. It is fixed, so that the bytes don't depend on the number of cores.
+PAETH = 4
 Chunk = tuple[bytes, bytes]  # its type and its data
 
 
@@ -33,9 +37,42 @@ def chunks(data: bytes) -> Iterator[Chunk]:
     return ((kind, each[8:-4]) for kind, each in stored_chunks(data))
 
 
+def text_chunk(key: str, text: str) -> Chunk:
+    if text.isascii():
+        return b"tEXt", f"{key}\0{text}".encode()
+    return b"iTXt", f"{key}\0\0\0\0\0{text}".encode(errors="replace")  # not compressed, and of no language
+
+
 def join(parts: Iterable[Chunk]) -> bytes:
     framed = (struct.pack(">I4s", len(data), kind) + data + zlib.crc32(kind + data).to_bytes(4) for kind, data in parts)
     return SIGNATURE + b"".join(framed)
+
+
+def encode(pixels: NDArray[np.uint8], added: Iterable[Chunk]) -> bytes:
+    """An RGB picture. Pillow compresses on one thread, which takes longer than a fast GPU takes to draw."""
+    height, width, _ = pixels.shape
+    rows = np.pad(pixels.reshape(height, -1), ((1, 0), (3, 0)))  # the filter sees zeros above and to the left
+    strips = [rows[top : top + STRIP + 1] for top in range(0, height, STRIP)]
+    checksum, stream = zlib.adler32(b""), [b"\x78\x01"]  # zlib's header
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        for filtered, deflated in pool.map(_compressed, strips):
+            checksum = zlib.adler32(filtered, checksum)
+            stream.append(deflated)
+    stream += [b"\x03\0", checksum.to_bytes(4)]  # an empty last block
+    header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    return join([(b"IHDR", header), *added, (b"IDAT", b"".join(stream)), (b"IEND", b"")])
+
+
+def _compressed(rows: NDArray[np.uint8]) -> tuple[bytes, bytes]:
+    """All rows but the first, after Paeth's filter, and those as deflate blocks that others may follow."""
+    left, above, corner = rows[1:, :-3], rows[:-1, 3:], rows[:-1, :-3]
+    across, down = above.astype(np.int16) - corner, left.astype(np.int16) - corner
+    to_left, to_above, to_corner = abs(across), abs(down), abs(across + down)
+    guess = corner + (above - corner) * (to_above <= to_corner)  # np.where is several times slower
+    guess += (left - guess) * (to_left <= np.minimum(to_above, to_corner))
+    filtered = np.insert(rows[1:, 3:] - guess, 0, PAETH, axis=1).tobytes()
+    deflater = zlib.compressobj(wbits=-15, memLevel=9, strategy=zlib.Z_RLE)  # as small on photographs, in half the time
+    return filtered, deflater.compress(filtered) + deflater.flush(zlib.Z_SYNC_FLUSH)
 
 
 def rewritten(data: bytes, added: Iterable[Chunk], deep: NDArray[np.uint16] | None) -> bytes:

@@ -9,12 +9,12 @@ from contextlib import suppress
 from PIL import ExifTags, Image
 
 from iris_cli.images import png
+from iris_cli.images.metadata import XMP_KEY
 from iris_cli.images.opening import file_bytes, opened
 from iris_cli.request import Picture
 
 MAX_TEXT = 32 << 20  # bytes of a PNG's texts, once they are inflated
 MAX_TEXTS = 1000
-XMP_KEY = "XML:com.adobe.xmp"
 EXIF_TEXTS = ("ImageDescription", "Make", "Model", "Software")
 XMP_TEXTS = ("iris:record", "sdcpp:parameters", "dc:description", "tiff:ImageDescription", "exif:UserComment")
 
@@ -26,6 +26,8 @@ def read_texts(source: Picture) -> dict[str, str]:
         texts = {"comment": _decoded(comment)} if isinstance(comment, bytes) else {}
         if image.format == "TIFF":
             exif = file_bytes(source)
+        elif image.format == "JPEG" and not exif:  # ImageMagick 6 leaves out the word that should begin the block
+            exif = next((data for _, data in getattr(image, "applist", ()) if data[:4] in (b"MM\0*", b"II*\0")), None)
         elif image.format == "PNG":
             chunks = list(png.chunks(file_bytes(source)))  # Pillow stops at the pixels, and texts may follow those
             texts = dict(_png_texts(chunks))

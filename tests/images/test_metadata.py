@@ -7,6 +7,7 @@ import json
 import zlib
 from pathlib import Path
 
+import numpy as np
 import piexif
 import piexif.helper
 import pytest
@@ -16,7 +17,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from iris_cli import Request
-from iris_cli.images import a1111, formats, lora_hash, metadata, png
+from iris_cli.images import a1111, formats, lora_hash, metadata, png, saving
 from iris_cli.tags import Verbatim
 
 ORIGIN = metadata.Origin("klein-4b", False, "0123456789abcdef", {}, "cpu", None, "cpu", "f32", None)
@@ -97,13 +98,32 @@ def rewrites(content):
         ("JPEG", {"xmp": f"<dc:description>\n {alternatives}</dc:description>".encode()}),
         ("JPEG", {"xmp": own_xmp}),
         ("WEBP", {"xmp": own_xmp}),
+        ("JPEG", {"exif": exif[6:]}),
     ):
         photo(8, 8).save(buffer := io.BytesIO(), kind, **options)
         yield buffer.getvalue()
 
 
-@pytest.mark.parametrize("index", range(14))
+@pytest.mark.parametrize("index", range(15))
 def test_the_record_is_found_after_a_rewrite(index):
     content = record(prompt=Verbatim("""a "café" & <lora:猫:1>, it's\nlate"""))
     Path("x.pic").write_bytes(list(rewrites(content))[index])
     assert formats.read_record(Path("x.pic")) == content
+
+
+@pytest.mark.parametrize("size", [(1, 1), (5, 64), (33, 65), (70, 200)])
+def test_a_png_made_in_strips_holds_its_pixels(size, monkeypatch):
+    noise = np.random.default_rng(0).choice(np.uint8([0, 1, 2, 3, 128, 254, 255]), (*size[::-1], 3))
+    data = formats.encode(Image.fromarray(noise), record(), "png")
+    assert np.array_equal(Image.open(io.BytesIO(data)), noise)
+    assert len(zlib.decompress(dict(png.chunks(data))[b"IDAT"])) == noise.size + len(noise)  # it checks the checksum
+    monkeypatch.setattr("os.cpu_count", lambda: 1)
+    assert formats.encode(Image.fromarray(noise), record(), "png") == data
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "webp"])
+@pytest.mark.parametrize("level", [None, "none"])
+def test_a_plain_picture_is_known_as_iris_own(suffix, level):
+    (path := Path(f"x.{suffix}")).write_bytes(formats.encode_plain(photo(8, 8), path, level))
+    assert saving.is_own(path) and formats.find_record(path) is None
+    assert (b"trainedAlgorithmicMedia" in path.read_bytes()) == (level is None)
