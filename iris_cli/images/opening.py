@@ -113,7 +113,7 @@ def _open_heic(file: BinaryIO, name: str) -> Image.Image:
         from pillow_heif import HeifImageFile
     except ImportError:
         raise IrisError(f"{name} is HEIC; run `pip install pillow-heif`, or save it as JPEG", "bad_file") from None
-    return HeifImageFile(file)
+    return HeifImageFile(file)  # type: ignore[no-untyped-call]
 
 
 def _open_stripped(data: bytes, name: str, step: Step, fault: OSError) -> Image.Image:

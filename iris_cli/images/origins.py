@@ -39,7 +39,7 @@ class RecordedOrigin:
                 f"{self.image} was made with the model {self._pinned()}, which Iris can't find here; pass it with -d",
                 "not_found",
             )
-        parts = {each["part"]: self._file(each) for each in self._files(*PARTS) if each["part"] not in named}
+        parts: Record = {each["part"]: self._file(each) for each in self._files(*PARTS) if each["part"] not in named}
         return replace(
             given,
             model=model,

@@ -117,6 +117,8 @@ class Replay:
 
     def model_settings(self, given: ModelSettings, loras: bool = True) -> ModelSettings:
         """With the image's own model, LoRAs and precision, where the flags name none. -d replaces all parts."""
+        if not self.origin.paths.folders:
+            self.origin.paths = ModelPaths(given.model_folders)
         return self.origin.model_settings(given, loras)
 
     def check(self, origin: Origin, given: ModelSettings) -> list[str]:

@@ -181,6 +181,7 @@ def test_upscale_enlarges_the_images_own_pixels(iris):
     assert [pixels(name).shape[0] for name in ("large.png", "larger.png")] == [96, 192]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
