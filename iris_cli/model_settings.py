@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from iris_cli.files import expand_home
 from iris_cli.settings import Choice, File, Files, Number, Switch, Text, Whole, check_all, setting
 
 Name = str | os.PathLike[str]
@@ -22,7 +23,7 @@ class ModelSettings:
         None,
         File("NAME"),
         MODEL,
-        "A short name, hub id, folder, transformer file or name in a model path. [$IRIS_MODEL, or klein-4b]",
+        "A short name or hub id (with any @REVISION), folder, transformer file or name in a model path. [$IRIS_MODEL, or klein-4b]",
         *("-d", "--model", "--dir"),
         kw_only=False,
     )
@@ -66,7 +67,7 @@ class ModelSettings:
         names = self.model_path or (
             each.strip(' "') for each in os.environ.get("IRIS_MODEL_PATH", "").split(os.pathsep)
         )
-        return [Path(os.path.expanduser(name)) for name in names if name]  # noqa: PTH111, as it never raises
+        return [Path(expand_home(os.fspath(name))) for name in names if name]
 
     def with_named_model(self) -> "ModelSettings":
         """With $IRIS_MODEL and $IRIS_MODEL_PATH spelt out, for a process that has another environment."""

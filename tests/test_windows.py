@@ -126,7 +126,7 @@ def test_a_download_without_symlinks_warns_of_nothing(monkeypatch, recwarn, tmp_
         raise PermissionError
 
     monkeypatch.setattr(os, "symlink", refuse)
-    monkeypatch.setattr(repos, "_fetch", lambda *_: are_symlinks_supported(tmp_path))
+    monkeypatch.setattr("iris_cli.hub.downloading.fetch", lambda *_: are_symlinks_supported(tmp_path))
     assert (repos.download("some/model", print, ()), recwarn.list) == (False, [])
 
 

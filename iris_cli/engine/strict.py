@@ -13,7 +13,7 @@ def strictly(on_event: Callback) -> Callback:
     def check(event: Event) -> None:
         if isinstance(event, Notice) and event.topic == "fallback":
             remedy = "remove its cause, or choose with --backend or --dtype"
-            raise IrisError(f"--strict forbids a fallback ({event.text}); {remedy}")
+            raise IrisError(f"--strict forbids a fallback ({event.text}); {remedy}", "strict")
         on_event(event)
 
     return check
@@ -25,5 +25,6 @@ def check_tiles(planned: Mapping[str, int | None], stages: Mapping[str, Stage]) 
         if tile != stages[name].tiles[0]:
             raise IrisError(
                 f"--strict forbids a fallback (memory is short, so the {stages[name].title} would run in tiles); "
-                f"free some, or pass --vae-tile-size {tile}"
+                f"free some, or pass --vae-tile-size {tile}",
+                "strict",
             )

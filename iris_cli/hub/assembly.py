@@ -4,26 +4,30 @@ Importing this module doesn't import torch.
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from iris_cli.errors import IrisError, UsageError
-from iris_cli.events import Callback
+from iris_cli.events import Callback, Notice
+from iris_cli.files import expand_home
 from iris_cli.hub import repos
 from iris_cli.hub.catalog import DEFAULT, short_name
 from iris_cli.hub.model_paths import SUFFIXES, ModelPaths
+from iris_cli.hub.parts import find_parts
 from iris_cli.hub.recognition import recognise
 from iris_cli.model_settings import PARTS, ModelSettings
 from iris_cli.models.families import families, family_of, network_kinds, variant
 from iris_cli.models.families.family import Family
 from iris_cli.models.families.sources import Sources
 from iris_cli.models.loading import layout
+from iris_cli.models.loading.config import Config
 from iris_cli.models.loading.network_kind import Shapes
 from iris_cli.settings import flag
 
 MAX_SCALE = 100
+SHARED_PARTS = {"vae", "tokenizer"}  # the same in all of a family's models
 
 
 class Choice(NamedTuple):
@@ -47,7 +51,8 @@ def choose(settings: ModelSettings) -> Choice:
     for part, path in replaced.items():
         inside = "tokenizer.json" if part == "tokenizer" else "config.json"
         if not (path / inside if path.is_dir() else path).is_file():
-            raise IrisError(f"{flag(part)} finds nothing at {str(path)!r}; pass a file, or a folder with {inside}")
+            remedy = f"pass a file, or a folder with {inside}"
+            raise IrisError(f"{flag(part)} finds nothing at {str(path)!r}; {remedy}", "not_found")
         if not path.is_dir():
             layout.container(path)
     if name is not None:
@@ -57,20 +62,20 @@ def choose(settings: ModelSettings) -> Choice:
 
 def _model(name: str, paths: ModelPaths) -> str:
     """A short name comes first, then a path, a name in the model paths, and last a hub id."""
-    if short_name(name):
+    if short_name(name) or os.path.exists(name):  # noqa: PTH110, as it never raises
         return name
-    if os.path.exists(path := os.path.expanduser(name)):  # noqa: PTH110, PTH111, as they never raise
-        return path
+    if not paths.named(name) and repos.split_revision(name)[1]:
+        return name
     is_file = name.lower().endswith(SUFFIXES)
     if paths.folders and _may_be_name(name) and (is_file or not repos.HUB_ID.fullmatch(name) or paths.named(name)):
         return str(paths.find(name, "transformer"))
     if is_file:
-        raise IrisError(f"there is no file named {name!r}; check the path")
+        raise IrisError(f"there is no file named {name!r}; check the path", "not_found")
     return name
 
 
 def _part(part: str, name: str, paths: ModelPaths) -> Path:
-    path = Path(os.path.expanduser(name))  # noqa: PTH111
+    path = Path(name)
     return paths.find(name, part) if paths.folders and _may_be_name(name) and not os.path.exists(path) else path  # noqa: PTH110
 
 
@@ -93,11 +98,13 @@ def parse_lora(text: str, paths: ModelPaths | None = None, *, names_only: bool =
     name, _, number = text.rpartition(":")
     if not names_only:
         for each, scale in ((text, "1"), (name, number)):
-            if os.path.isfile(path := Path(os.path.expanduser(each))):  # noqa: PTH111, PTH113
+            if os.path.isfile(path := Path(expand_home(each))):  # noqa: PTH113
                 layout.container(path)
                 return path, _scale(scale)
         if not (paths and paths.folders and _may_be_name(text)):
-            raise IrisError(f"--lora finds no file {text!r}; pass PATH or PATH:SCALE, or a name with --model-path")
+            raise IrisError(
+                f"--lora finds no file {text!r}; pass PATH or PATH:SCALE, or a name with --model-path", "not_found"
+            )
     paths = paths or ModelPaths()
     if not name or (not _is_number(number) and not paths.named(name)):
         name, number = text, "1"
@@ -116,7 +123,7 @@ def _scale(text: str) -> float:
     return float(text)
 
 
-def assemble(choice: Choice, on_event: Callback) -> Sources:
+def assemble(choice: Choice, on_event: Callback, *, download: bool = True) -> Sources:
     """The model's files, downloaded where need be. Files of the user's own are checked first."""
     from iris_cli.models.loading import single_file, storage
 
@@ -136,21 +143,34 @@ def assemble(choice: Choice, on_event: Callback) -> Sources:
             continue
         family = next(family for family in families() if family.transformer is kind)
         fitting = _fitting(family, path, shapes := single_file.extract(path, stored, kind, held)[1])
-        if path.is_file():
-            kind.config(shapes, {})
+        config = kind.config(shapes, {}) if path.is_file() else Config(path / "config.json").values
         if name is None:
             name = fitting[0]
             replaced = {other.part: path for other in held} | replaced
-        elif (short := short_name(name)) and short not in ("demo", *fitting):
+            if choice.paths.folders and (found := find_parts(choice.paths, family, config, _others(replaced))):
+                replaced |= {part: entry.path for part, entry in found.items()}
+                names = ", ".join(f"{flag(part)} {entry.name}" for part, entry in found.items())
+                on_event(Notice("model", f"from the model paths, taking {names}"))
+        elif (short := short_name(repos.split_revision(name)[0])) and short not in ("demo", *fitting):
             raise IrisError(f"{path} holds a transformer of {' or '.join(fitting)}, not of {short}; leave out -d")
 
     assert name is not None
     parts, short, named = _others(replaced), short_name(name), choice.model is not None
     listed = next((family for family in families() if short in family.hub), None)
-    if short and listed and not (parts or repos.on_disk(name, parts)):
-        return Sources(listed, short, None, replaced, local=False, named=named)
-    folder, name, local = repos.locate(name, on_event, parts)
-    return Sources(family_of(folder), name, folder, replaced, local, named)
+    if short and listed and not repos.on_disk(name, parts):
+        if not parts:
+            return Sources(listed, short, None, replaced, local=False, named=named)
+        if lender := _lender(listed, short, parts):
+            lent = repos.cached(short, parts) or repos.locate(lender, on_event, parts, may_download=download).folder
+            return Sources(listed, short, None, replaced, local=False, named=named, borrowed=lent)
+    folder, name, local, revision = repos.locate(name, on_event, parts, may_download=download)
+    return Sources(family_of(folder), name, folder, replaced, local, named, revision)
+
+
+def _lender(family: Family, name: str, parts: Collection[str]) -> str | None:
+    """An open model that has the same files for these parts, if this one is gated."""
+    open_models = [each for each, model in family.hub.items() if "gated" not in model.license]
+    return open_models[0] if open_models and name not in open_models and set(parts) <= SHARED_PARTS else None
 
 
 def _others(replaced: Mapping[str, Path]) -> list[str]:

@@ -24,3 +24,7 @@ The demo draws only these, and makes something arbitrary of any other prompt:
 def short_name(name: str) -> str | None:
     """The short name of a known model, given that or its hub id in any letter case."""
     return next((short for short, known in KNOWN.items() if name and name.lower() in (short, known.repo.lower())), None)
+
+
+def size_text(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

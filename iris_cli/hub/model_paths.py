@@ -76,7 +76,7 @@ class ModelPaths:
             raise IrisError(f"{name[:200]!r} names {len(paths)} files in the model paths; pass one of {listed(names)}")
         names = [entry.name for entry in self.entries(part)]
         hint = f"they hold {listed(_likeliest(name, names))}" if names else "they hold none"
-        raise IrisError(f"there is no {title} named {name[:200]!r} in the model paths; {hint}")
+        raise IrisError(f"there is no {title} named {name[:200]!r} in the model paths; {hint}", "not_found")
 
     def named(self, name: str) -> list[Path]:
         """Every file or folder of that name."""

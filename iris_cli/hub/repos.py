@@ -2,61 +2,89 @@
 
 import os
 import re
-import shutil
 import warnings
 from collections.abc import Collection
-from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from iris_cli.errors import IrisError, first_line
-from iris_cli.events import Callback, Download, Notice
+from iris_cli.errors import IrisError, UsageError
+from iris_cli.events import Callback, Event
 from iris_cli.hub.catalog import DEMO, KNOWN, short_name
 from iris_cli.model_settings import PARTS
 from iris_cli.models.families import family_of
 from iris_cli.models.loading import layout
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+REVISION = re.compile(r"(?!.*\.\.)\w[\w.+-]{0,99}(/\w[\w.+-]{0,99}){0,5}", re.ASCII)
+COMMIT = re.compile(r"[0-9a-f]{40}", re.IGNORECASE)
 
 
 class Located(NamedTuple):
     folder: Path
     name: str  # a short name, a hub id, or a folder's last component
     local: bool  # the name is a folder's
+    revision: str | None = None  # the commit, if the folder is the hub's
 
 
-def locate(model: str | os.PathLike[str], on_event: Callback, parts: Collection[str] = PARTS) -> Located:
+def split_revision(text: str) -> tuple[str, str | None]:
+    """`NAME@REVISION`, where the name is one for the hub. Any other `@` is part of a path."""
+    name, at, revision = text.partition("@")
+    if not at or not (short_name(name) or HUB_ID.fullmatch(name)) or os.path.exists(text):  # noqa: PTH110
+        return text, None
+    if short_name(name) == "demo":
+        raise UsageError("the demo is part of Iris and has no revisions; pass -d demo")
+    if not REVISION.fullmatch(revision):
+        raise UsageError(f"{revision[:60]!r} can't be a revision; pass a commit, a tag or a branch after the @")
+    return name, revision.lower() if COMMIT.fullmatch(revision) else revision
+
+
+def locate(
+    model: str | os.PathLike[str], on_event: Callback, parts: Collection[str] = PARTS, *, may_download: bool = True
+) -> Located:
     """The folder has at least these parts."""
-    name = os.fspath(model)
-    if folder := on_disk(name, parts):
+    text = os.fspath(model)
+    if folder := on_disk(text, parts):
         return Located(folder, folder.resolve().name, folder != DEMO)
-    short = short_name(name)
-    repo = KNOWN[short].repo if short else name
-    return Located(cached(repo, parts) or download(repo, on_event, parts), short or repo, False)
+    name = split_revision(text)[0]
+    if not (folder := cached(text, parts)):
+        if not may_download:
+            lacking = " and ".join(_missing(text, parts)).replace("_", " ") or "configs"
+            raise IrisError(f"{text} isn't downloaded (its {lacking}); use it once with `iris generate`", "not_found")
+        folder = download(text, on_event, parts)
+    return Located(folder, short_name(name) or name, False, folder.name)
 
 
 def on_disk(name: str, parts: Collection[str] = PARTS) -> Path | None:
     """The complete model folder of that name, or None if the name is one for the hub."""
+    if split_revision(name)[1]:
+        return None
     path, short = Path(name), short_name(name)
-    if name and (layout.index_file(path).is_file() or (path.is_dir() and not short)):
+    if name and os.path.isdir(path) and (layout.index_file(path).is_file() or not short):  # noqa: PTH112
         family_of(path)
         layout.check_complete(path, parts)
         return path
     if short == "demo":
         return DEMO
-    if not short and path.is_file():
+    if not short and os.path.isfile(path):  # noqa: PTH113
         raise IrisError(f"{name!r} is not a folder; pass the folder that holds {layout.INDEXES[0]}")
     if not short and not HUB_ID.fullmatch(name):
-        raise IrisError(f"there is no folder or model named {name!r}; pass a folder, a hub id or one of `iris models`")
+        remedy = "pass a folder, a hub id or one of `iris models`"
+        raise IrisError(f"there is no folder or model named {name!r}; {remedy}", "not_found")
     return None
 
 
-def cached(repo: str, parts: Collection[str] = PARTS) -> Path | None:
-    """The repo's folder in the cache, if these parts are all there. It never asks the hub."""
+def _repo(text: str) -> tuple[str, str | None]:
+    name, revision = split_revision(text)
+    return KNOWN[short].repo if (short := short_name(name)) else name, revision
+
+
+def cached(name: str, parts: Collection[str] = PARTS) -> Path | None:
+    """The model's folder in the cache, if these parts are all there. It never asks the hub."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        found = (try_to_load_from_cache(repo, name) for name in layout.INDEXES)
+        repo, revision = _repo(name)
+        found = (try_to_load_from_cache(repo, index, revision=revision) for index in layout.INDEXES)
         if (index := next((path for path in found if isinstance(path, str)), None)) is None:
             return None
         layout.check_complete(Path(index).parent, parts)
@@ -65,37 +93,34 @@ def cached(repo: str, parts: Collection[str] = PARTS) -> Path | None:
     return Path(index).parent
 
 
-def download(repo: str, on_event: Callback, parts: Collection[str]) -> Path:
-    from huggingface_hub import constants, errors, logging
+def _missing(name: str, parts: Collection[str]) -> list[str]:
+    return [part for part in parts if not cached(name, [part])]
 
-    page = f"https://huggingface.co/{repo}"
-    verbosity = logging.get_verbosity()
+
+def download(name: str, on_event: Callback, parts: Collection[str] = PARTS) -> Path:
+    from huggingface_hub import logging
+
+    from iris_cli.hub import downloading, refusals
+
+    def emit(event: Event) -> None:
+        try:
+            on_event(event)
+        except Exception as error:
+            raise _Cancelled(error) from error
+
+    (repo, revision), verbosity = _repo(name), logging.get_verbosity()
     logging.set_verbosity_error()
     try:
         with warnings.catch_warnings():
             # Most Windows accounts can't make symlinks. That costs space only where two revisions share a file.
             warnings.filterwarnings("ignore", ".*uses symlinks by default")
-            return _fetch(repo, on_event, parts)
+            return downloading.fetch(repo, revision, emit, parts)
     except _Cancelled as cancelled:
         raise cancelled.error from None
     except IrisError:
         raise
-    except errors.GatedRepoError as error:
-        raise IrisError(
-            f"{repo} is gated: accept its licence at {page}, then run `hf auth login` or set HF_TOKEN"
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise IrisError(
-            f"{repo} is no folder here and no model on the hub; check the name, or set HF_TOKEN if it is private"
-        ) from error
     except Exception as error:  # the HTTP library, and so its error types, differs between hub releases
-        if isinstance(error, OSError) and error.filename:
-            raise IrisError(f"can't write to {constants.HF_HUB_CACHE} ({first_line(error)}); set HF_HOME") from error
-        cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else first_line(error)[:120]
-        raise IrisError(
-            f"can't download {repo} from the hub ({cause}); check the connection and run this again, "
-            "pass a model folder with -d, or try the small built-in model with -d demo"
-        ) from error
+        raise refusals.explain(error, repo, revision, _missing(name, parts)) from error
     finally:
         logging.set_verbosity(verbosity)
 
@@ -105,52 +130,3 @@ class _Cancelled(BaseException):
 
     def __init__(self, error: Exception) -> None:
         self.error = error
-
-
-def _fetch(repo: str, on_event: Callback, parts: Collection[str]) -> Path:
-    from huggingface_hub import HfApi, hf_hub_download
-    from tqdm import tqdm
-
-    def emit(event: Download | Notice) -> None:
-        try:
-            on_event(event)
-        except Exception as error:
-            raise _Cancelled(error) from error
-
-    class Meter(tqdm):  # type: ignore[type-arg]
-        """Turns the library's progress bar for one file into our events."""
-
-        def __init__(self, *args: Any, initial: int = 0, **options: Any) -> None:
-            super().__init__(initial=initial, disable=True)
-
-        def update(self, n: float | None = 1) -> None:
-            self.n += n or 0
-            if total:
-                emit(Download(min(total, done + int(self.n)), total))
-
-    done = total = 0
-    info = HfApi().model_info(repo, files_metadata=True, timeout=20)
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-    if (index := next((name for name in layout.INDEXES if name in sizes), None)) is None:
-        raise IrisError(f"{repo} has no index, so it is not in diffusers' layout; pick one of `iris models`")
-    # The index comes first: it shows a gate or an unsupported model before any large file is fetched.
-    folder = Path(hf_hub_download(repo, index, tqdm_class=Meter)).parent
-    family_of(folder)
-    needed = [name for name in sizes if any(fnmatchcase(name, pattern) for pattern in layout.needed(parts))]
-    missing = sorted((name for name in needed if not (folder / name).is_file()), key=sizes.__getitem__)
-    total, free = sum(sizes[name] for name in missing), shutil.disk_usage(folder).free
-    if total > free:
-        raise IrisError(
-            f"{repo} needs {size_text(total)} and {folder} has {size_text(free)}; free some, or set HF_HOME"
-        )
-    emit(Notice("download", f"downloading {size_text(total)} of {repo} into {folder.parents[1]}"))
-    for name in missing:
-        hf_hub_download(repo, name, revision=folder.name, tqdm_class=Meter)
-        done += sizes[name]
-        emit(Download(done, total))
-    layout.check_complete(folder, parts)
-    return folder
-
-
-def size_text(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

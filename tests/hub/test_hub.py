@@ -1,73 +1,28 @@
 """Downloads, against a mock hub on loopback."""
 
-import hashlib
 import json
 import socket
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import foreign
 import pytest
-from helpers import pixels, spawn
+import torch
+from helpers import pixels
 from measure import psnr
+from mock_hub import COMMIT, GATED, OPEN, serve
+from safetensors.torch import save
 
-from iris_cli import Request
+from iris_cli import Download, IrisError, Request
+from iris_cli.hub import assembly, downloading, repos
+from iris_cli.model_settings import ModelSettings
 
-COMMIT = "a" * 40
-OPEN, GATED = "black-forest-labs/FLUX.2-klein-4B", "black-forest-labs/FLUX.2-klein-9B"
+TRANSFORMER = "transformer/diffusion_pytorch_model"
 
 
 @pytest.fixture
-def hub(small, exact, tmp_path):
-    files = {path.relative_to(small).as_posix(): path.read_bytes() for path in small.rglob("*") if path.is_file()}
-    files |= dict.fromkeys(
-        ("flux-2-klein-4b.safetensors", "editing.jpg", "vae/diffusion_pytorch_model.fp16.safetensors"), b"no"
-    )
-
-    class Handler(BaseHTTPRequestHandler):
-        def answer(self, status, body=b"", **headers):
-            self.send_response(status)
-            for name, value in {"Content-Length": len(body), **headers}.items():
-                self.send_header(name.replace("_", "-"), str(value))
-            self.end_headers()
-            if self.command == "GET":
-                self.wfile.write(body)
-
-        def do_GET(self):
-            path = self.path.split("?")[0]
-            server.requests.append((self.command, path))
-            if OPEN not in path and GATED not in path:
-                return self.answer(404, X_Error_Code="RepoNotFound")
-            if path.startswith("/api/models/"):
-                siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
-                return self.answer(200, json.dumps({"id": OPEN, "sha": COMMIT, "siblings": siblings}).encode())
-            if GATED in path:
-                return self.answer(403, X_Error_Code="GatedRepo")
-            name = path.split("/", 5)[5]
-            if name == server.broken and self.command == "GET":
-                return self.answer(400)
-            return self.answer(
-                200, files[name], ETag=f'"{hashlib.sha256(files[name]).hexdigest()}"', X_Repo_Commit=COMMIT
-            )
-
-        do_HEAD = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.broken = [], None
-        env = {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        env["HF_HUB_ETAG_TIMEOUT"] = "60"  # the machine's own may be more than a Windows socket takes
-        if sys.platform == "win32":  # as for most accounts there; Wine would claim to have made the links
-            env["HF_HUB_DISABLE_SYMLINKS"] = "1"
-        env["HF_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
-        server.iris = lambda *arguments, **changes: spawn(*arguments, **env | changes)
-        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
+def hub(small, exact, tmp_path, monkeypatch):
+    with serve(small, tmp_path / "hf", monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
 def fetched(hub):
@@ -129,17 +84,108 @@ def test_a_lone_file_fetches_only_the_other_parts(hub, small, exact):
     assert psnr(pixels("a.png"), exact.generate(Request("a cat", steps=1, seed=1)).image) >= 60
 
 
-@pytest.mark.parametrize(("name", "words"), [("klein-9b", "hf auth login"), ("some/typo", "no model on the hub")])
-def test_refusals(hub, name, words):
-    done = hub.iris("download", name)
-    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1), done.stderr
-    assert words in done.stderr
+@pytest.mark.parametrize(
+    ("name", "refusal", "words"),
+    [
+        ("klein-9b", None, "hf auth login"),
+        ("some/typo", None, "no model on the hub"),
+        ("klein-4b@nope", None, "no revision 'nope'"),
+        ("klein-4b", (401, "Invalid credentials in Authorization header"), "rejects your token"),
+        ("klein-4b", (403, "Please enable access to public gated repositories"), "let your token read"),
+    ],
+)
+def test_refusals(hub, command, name, refusal, words):
+    hub.refusal = refusal
+    command("download", name).refused(1, words)
 
 
-def test_an_unreachable_hub(hub):
+@pytest.mark.parametrize("name", ["klein-4b@", "klein-4b@../../x", "a/b@c d", "demo@main"])
+def test_what_is_no_revision(command, name):
+    command("-d", name, "-p", "a cat").refused(2, "revision")
+
+
+def test_an_unreachable_hub(hub, command, monkeypatch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        done = hub.iris("download", "klein-4b", HF_ENDPOINT=f"http://127.0.0.1:{closed.getsockname()[1]}")
-    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1), done.stderr
-    assert "check the connection" in done.stderr
-    assert "-d demo" in done.stderr
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        command("download", "klein-4b").refused(1, "check the connection", "-d demo")
+
+
+def test_offline_the_message_names_the_missing_parts(command, small, built):
+    own = "--transformer", small / "transformer", "--text-encoder", small / "text_encoder"
+    command("-p", "a cat", *own).refused(1, "the vae and tokenizer of", "HF_HUB_OFFLINE", "--vae and --tokenizer")
+
+
+def test_a_gated_model_takes_its_vae_and_tokenizer_from_the_open_one(hub, small):
+    tensors = {"img_in.weight": torch.zeros(4096, 1), "double_stream_modulation_img.lin.weight": torch.zeros(6, 1)}
+    Path("nine").mkdir()
+    foreign.write(tensors, "nine/diffusion_pytorch_model.safetensors")
+    Path("nine/config.json").write_text("{}")
+    choice = assembly.choose(ModelSettings("nine", text_encoder=small / "text_encoder"))
+    with pytest.raises(IrisError, match="isn't downloaded"):
+        assembly.assemble(choice, print, download=False)
+    assert hub.requests == []
+    sources = assembly.assemble(choice, print)
+    assert sources.name == "klein-9b"
+    assert sources.path("tokenizer").read_bytes() == hub.files["tokenizer/tokenizer.json"]
+    assert (sources.path("vae") / "diffusion_pytorch_model.safetensors").is_file()
+    assert not any(GATED in path for _, path in hub.requests)
+
+
+def weights_fetched(hub):
+    return [name for name in fetched(hub) if name.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize("method", ["sdnq", "bitsandbytes", None])
+def test_a_repo_that_cant_be_read_is_refused_before_its_weights(hub, command, method):
+    if method:
+        config = json.loads(hub.files["text_encoder/config.json"]) | {"quantization_config": {"quant_method": method}}
+        hub.files["text_encoder/config.json"] = json.dumps(config).encode()
+    else:
+        hub.files[f"{TRANSFORMER}.bin"] = hub.files.pop(f"{TRANSFORMER}.safetensors")
+    command("download", OPEN).refused(1, method or "safetensors")
+    assert weights_fetched(hub) == []
+
+
+def test_variants_and_stale_indexes(hub, command):
+    files, shard = hub.files, "model.fp16-00001-of-00001.safetensors"
+    files[f"{TRANSFORMER}.bf16.safetensors"] = files.pop(f"{TRANSFORMER}.safetensors")
+    files[f"{TRANSFORMER}.fp16.safetensors"] = b"no"
+    files[f"text_encoder/{shard}"] = files.pop("text_encoder/model.safetensors")
+    files["text_encoder/model.safetensors.index.fp16.json"] = json.dumps({"weight_map": {"a": shard}}).encode()
+    files["vae/diffusion_pytorch_model.safetensors.index.json"] = b'{"weight_map": {"a": "gone.safetensors"}}'
+    assert command("download", OPEN).status == 0
+    wanted = [f"text_encoder/{shard}", f"{TRANSFORMER}.bf16.safetensors", "vae/diffusion_pytorch_model.safetensors"]
+    assert weights_fetched(hub) == wanted
+    assert repos.cached(OPEN)
+
+
+def test_progress_never_goes_back():
+    events = []
+    bar = downloading.Progress(events.append, 200).bar(100, 50)
+    received, written = bar(total=50), bar(total=50)
+    for each, count in ((received, 30), (written, 10), (received, -30), (written, 30), (received, 70)):
+        each.update(count)
+    assert events == [Download(130, 200), Download(140, 200), Download(150, 200)]
+
+
+def test_a_revision_stays_when_the_branch_moves(hub, command, small, built, monkeypatch):
+    def draw(*flags):
+        assert (done := command("-p", "a cat", "-s", 1, "-S", 1, "-W", 64, "-H", 64, *flags)).status == 0, done.err
+        return Path(flags[-1]).read_bytes()
+
+    first, newer = draw("-d", "klein-4b", "-o", "a.png"), "b" * 40
+    changed = save({name: 1.5 * each for name, each in foreign.read(small, "transformer").items()})
+    hub.commits[newer] = hub.files | {f"{TRANSFORMER}.safetensors": changed}
+    hub.refs = {"main": newer, "v1.0": COMMIT}
+    assert command("download", "klein-4b@main").out.endswith(f"{newer}\n")
+    draw("-d", "klein-4b", "-o", "b.png")
+    assert psnr(pixels("a.png"), pixels("b.png")) < 40
+    assert draw("-d", f"{OPEN}@v1.0", "-o", "c.png") == first
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("another machine").absolute()))
+    assert draw("--from", "a.png", "-o", "d.png") == first
+    hub.requests = []
+    assert draw("-d", f"klein-4b@{COMMIT.upper()}", "-o", "e.png") == first
+    assert f"klein-4b@{COMMIT}" in command("info", "a.png").out
+    assert hub.requests == []

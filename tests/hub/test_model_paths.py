@@ -11,15 +11,18 @@ from pathlib import Path
 import foreign
 import pytest
 import torch
-from helpers import environment, needs_symlinks
+from helpers import environment, needs_symlinks, pixels
 from hypothesis import given
 from hypothesis import strategies as st
+from measure import psnr
 
-from iris_cli import IrisError
+from iris_cli import IrisError, Request
 from iris_cli.hub import model_paths
 from iris_cli.hub.assembly import choose, parse_lora
 from iris_cli.hub.model_paths import ModelPaths
+from iris_cli.hub.parts import find_parts
 from iris_cli.model_settings import ModelSettings
+from iris_cli.models.families import family_of
 
 
 def put(root, name, tensors, metadata=None):
@@ -93,6 +96,37 @@ def test_names_as_people_write_them(comfy):
     assert all(paths.find(entry.name, entry.part) == entry.path for entry in paths.entries() if entry.part)
     choice = choose(ModelSettings("klein-distilled.v2", vae="flux2-vae", model_path=comfy))
     assert [path.name for path in choice.replaced.values()] == ["klein-distilled.v2.gguf", "flux2-vae.safetensors"]
+
+
+def test_a_models_parts_are_found_by_their_tensors(comfy, small, command, exact):
+    root = Path(shutil.copytree(comfy, "models"))
+    shutil.copytree(small / "tokenizer", root / "text_encoders/qwen")
+    vae = foreign.read(small, "vae")
+    put(root, "vae/ae.safetensors", {name: each for name, each in vae.items() if not name.startswith("bn.")})
+    put(root, "vae/retrained.safetensors", {name: 2 * each for name, each in vae.items()})
+    flags = "--model-path", root, "-d", "flux-2-klein-4b", "-p", "a cat", "-s", 1, "-S", 1, "-W", 64, "-H", 64
+    done = command(*flags, "--backend", "cpu", "--dtype", "f32", "-o", "a.png")
+    assert "--text-encoder qwen_3_4b, --vae flux2-vae, --tokenizer tokenizer.json" in done.err
+    assert psnr(pixels("a.png"), exact.generate(Request("a cat", steps=1, seed=1, width=64, height=64)).image) >= 60
+    assert command("--from", "a.png", "-o", "b.png").status == 0
+    assert Path("a.png").read_bytes() == Path("b.png").read_bytes()
+
+    (root / "vae/flux2-vae.safetensors").rename(root / "vae/mine.safetensors")
+    command(*flags).refused(1, "more than one VAE", "--vae with one of mine, retrained")
+
+
+@pytest.mark.parametrize("name", ["vae/sd3.5_vae.safetensors", "diffusers/other/vae"])
+def test_another_familys_vae_with_the_same_tensors_is_left_alone(made, name):
+    folder = made("zimage")[0]
+    config, family = json.loads((folder / "transformer/config.json").read_bytes()), family_of(folder)
+    if name.endswith("/vae"):
+        shutil.copytree(folder / "vae", Path("models", name))
+        Path("models/diffusers/other/model_index.json").write_text('{"_class_name": "StableDiffusion3Pipeline"}')
+    else:
+        put(Path("models"), name, foreign.read(folder, "vae"))
+    assert find_parts(ModelPaths(["models"]), family, config, ["vae"]) == {}
+    put(Path("models"), "vae/any.safetensors", foreign.read(folder, "vae"))
+    assert find_parts(ModelPaths(["models"]), family, config, ["vae"])["vae"].name == "any"
 
 
 def test_a_wrong_name_lists_the_candidates(comfy, command):

@@ -7,7 +7,8 @@ import click
 
 from iris_cli.cli.flags import command
 from iris_cli.cli.options import DisplayOptions
-from iris_cli.hub.catalog import DEMO_DRAWS, KNOWN
+from iris_cli.files import expand_home
+from iris_cli.hub.catalog import DEMO_DRAWS, KNOWN, size_text
 from iris_cli.model_settings import ModelSettings
 from iris_cli.settings import declared
 from iris_cli.text import printable
@@ -26,16 +27,14 @@ def models(flags: dict[str, Any]) -> int:
     rows = [("name", "size", "licence", "downloaded", "")]
     for name, known in KNOWN.items():
         state = "built in" if not known.repo else "yes" if repos.cached(known.repo) else "no"
-        rows.append((name, repos.size_text(known.gigabytes * 1e9), known.license, state, known.about))
+        rows.append((name, size_text(known.gigabytes * 1e9), known.license, state, known.about))
     print(f"{_table(rows)}\n\n{DEMO_DRAWS}")
     if not paths.folders:
         print("\nTo list and use the files of a ComfyUI or Forge folder, pass --model-path DIR.")
         return 0
     print(f"\nIn {printable(', '.join(map(str, paths.folders)))}:{'' if entries else ' no weights'}")
     for part, heading in HEADINGS.items():
-        own = [
-            (each.name, repos.size_text(each.size), each.family, each.format) for each in entries if each.part == part
-        ]
+        own = [(each.name, size_text(each.size), each.family, each.format) for each in entries if each.part == part]
         if own:
             print("\n" + _table([(heading, "size", "family", "format"), *own]))
     if others := sum(each.part is None for each in entries):
@@ -52,10 +51,12 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
 @click.command()
 @click.argument("name")
 def download(name: str) -> None:
-    """Fetch the files that Iris reads of a model, and print their folder."""
+    """Fetch the files that Iris reads of a model, and print their folder. NAME@BRANCH brings that branch up to date."""
     from iris_cli.cli.display import Display
     from iris_cli.hub import repos
 
     with Display(DisplayOptions()) as display:
-        folder = repos.locate(name, display).folder
+        revision = repos.split_revision(name)[1]
+        may_move = revision and not repos.COMMIT.fullmatch(revision)
+        folder = repos.download(name, display) if may_move else repos.locate(expand_home(name), display).folder
     print(folder)

@@ -1,0 +1,79 @@
+"""Find the rest of a lone transformer's model in the model paths. This module doesn't import torch."""
+
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from iris_cli.errors import IrisError
+from iris_cli.hub.model_paths import TITLES, Entry, ModelPaths, distinct, listed
+from iris_cli.models.families import family_of, variant
+from iris_cli.models.families.family import Family, Need
+from iris_cli.models.loading import layout
+from iris_cli.models.loading.config import Config
+from iris_cli.models.loading.network_kind import Values
+from iris_cli.settings import flag
+
+# Stable Diffusion 3's VAE has the very tensors of FLUX.1's, and other latents.
+LOOKALIKE = re.compile(r"\b(sd|stable diffusion) v? ?35?\b")
+# What tells Qwen3's tokenizer from those of its relatives.
+TOKENS, PAD = {"<|im_start|>", "<think>"}, "<|endoftext|>"
+SPARE_ROWS = 1024  # at most, by which an embedding is longer than its vocabulary
+
+
+def find_parts(paths: ModelPaths, family: Family, transformer: Values, wanted: Collection[str]) -> dict[str, Entry]:
+    """Those of the wanted parts that are there, given the transformer's config."""
+    found = {}
+    for part, need in family.needs(transformer).items():
+        if part in wanted and (entry := _best(paths.entries(part), family, need)):
+            found[part] = entry
+    if set(wanted) - found.keys() == {"tokenizer"}:  # otherwise the hub is asked anyway
+        encoders = [found["text_encoder"]] if "text_encoder" in found else paths.entries("text_encoder")
+        if entry := next((each for each in paths.entries("tokenizer") if _is_tokenizer_of(each, encoders)), None):
+            found["tokenizer"] = entry
+    return found
+
+
+def _best(entries: list[Entry], family: Family, need: Need) -> Entry | None:
+    """The most precise of those with a published name. Other names may hide a finetune, so Iris won't pick among them."""
+    fitting = [
+        entry
+        for entry in entries
+        if all(Config(entry.path, entry.config or {}).get(key) == value for key, value in need.config.items())
+        and not LOOKALIKE.search(" ".join(variant.words(f"{entry.path.parent.name} {entry.path.name}")))
+        and (not layout.index_file(entry.path.parent).is_file() or _belongs_to(entry, family))
+    ]
+    if published := [entry for entry in fitting if _belongs_to(entry, family) or _is_published(entry, need)]:
+        return max(published, key=lambda entry: entry.size)
+    if len(distinct(entry.path for entry in fitting)) > 1:
+        part, names = str(fitting[0].part), listed([entry.name for entry in fitting])
+        raise IrisError(f"more than one {TITLES[part]} in the model paths fits; pass {flag(part)} with one of {names}")
+    return next(iter(fitting), None)
+
+
+def _is_published(entry: Entry, need: Need) -> bool:
+    name = "".join(variant.words(entry.path.name if entry.path.is_dir() else entry.path.stem))
+    return bool(re.fullmatch(f"({need.published}){variant.FORMAT}", name))
+
+
+def _belongs_to(entry: Entry, family: Family) -> bool:
+    """Whether it is a part of a whole model of that family."""
+    with suppress(IrisError):
+        return family_of(entry.path.parent) is family
+    return False
+
+
+def _is_tokenizer_of(entry: Entry, encoders: list[Entry]) -> bool:
+    own, configs = entry.config or {}, [Config(each.path, each.config or {}) for each in encoders]
+    rows = [config.get("vocab_size", config.get("text_config.vocab_size", 0)) for config in configs]
+    fits = any(0 <= count - own["vocab_size"] < SPARE_ROWS for count in rows)
+    return fits and set(own["tokens"]) >= TOKENS and _pad_token(entry.path) == PAD
+
+
+def _pad_token(tokenizer: Path) -> object:
+    if not (path := tokenizer.with_name("tokenizer_config.json")).is_file():
+        return PAD
+    with suppress(IrisError):
+        config = Config(path)
+        return config.get("pad_token.content", config.get("pad_token", PAD))
+    return None
