@@ -23,7 +23,7 @@ class ModelSettings:
         None,
         File("NAME"),
         MODEL,
-        "A short name or hub id (with any @REVISION), folder, transformer file or name in a model path. [$IRIS_MODEL, or klein-4b]",
+        "A name, hub id, NAME@REVISION, folder or transformer file. [$IRIS_MODEL, or klein-4b]",
         *("-d", "--model", "--dir"),
         kw_only=False,
     )

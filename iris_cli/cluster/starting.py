@@ -2,9 +2,12 @@
 
 import logging
 import os
+import re
 import secrets
+import signal
 import socket
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -27,7 +30,15 @@ if TYPE_CHECKING:
 CONNECT_SECONDS = 10
 RAY_PORT = 6379
 STORE_BYTES = 1 << 30  # for images on their way; left alone, Ray sets aside a third of the memory
-Place = tuple[str, dict[str, Any]]  # a worker's device, and what it asks Ray for
+Place = tuple[str | None, dict[str, Any]]  # a worker's device, or None for its machine's GPU, and what it asks Ray for
+# Ray reads these when it is imported.
+RAY_SETTINGS = {
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it prints a native stack dump on SIGTERM
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run` it would upload the working folder to every worker
+}
+# Ray has no public switch for either of these two. tests/cluster has a test that fails if a release changes them.
+API_SERVER, PRINTING = "ray._private.node.Node.start_api_server", "ray._private.worker._worker_logs_enabled"
+NOT_CUDA = re.compile(r"Intel-.*|Apple-.*|M\d(-\w+)?")  # Ray's names for the other makes that it counts as GPU
 
 
 @contextmanager
@@ -46,9 +57,10 @@ def open_cluster(address: str | None, setup: ModelSettings, images: int, on_even
         places = _listed(setup) if address is None else _found(setup)[:images]
         on_event(Notice("cluster", f"starting workers: {len(places)}" + ", as devices come free" * bool(address)))
         starters = [
-            partial(start_actor, Worker, asks, replace(setup, device=name), Path.cwd()) for name, asks in places
+            partial(start_actor, Worker, asks, replace(setup, device=name), Path.cwd(), "num_gpus" in asks)
+            for name, asks in places
         ]
-        yield Cluster(starters, len(starters) if address is None else 1, on_event)
+        yield Cluster(starters, len(starters) if address is None else 1, on_event, strict=setup.strict)
 
 
 @contextmanager
@@ -60,8 +72,14 @@ def secluded() -> Iterator[None]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(),
     }
-    # Ray's API server asks the clouds' metadata addresses where it is, even with the dashboard and statistics off.
-    with patch.dict(os.environ, settings), patch("ray._private.node.Node.start_api_server"):
+    with ExitStack() as stack:
+        stack.enter_context(patch.dict(os.environ, RAY_SETTINGS | settings))
+        try:  # Ray's API server asks the clouds' metadata addresses where it is, even with the dashboard off
+            stack.enter_context(patch(API_SERVER))
+        except (AttributeError, ImportError) as error:
+            raise IrisError(
+                f"Iris can't keep this release of Ray private ({first_line(error)}); pip install 'ray==2.61.*'"
+            ) from error
         yield
 
 
@@ -104,17 +122,41 @@ def read_address(address: str) -> tuple[str, int]:
 
 @contextmanager
 def _connected(address: str, **options: Any) -> Iterator[None]:
-    import ray
-
     with ExitStack() as stack:
+        stack.enter_context(patch.dict(os.environ, RAY_SETTINGS))
+        import ray
+
         # Whatever it is told, Ray reports deaths on standard output, which is for the images' lines alone.
-        stack.enter_context(patch("ray._private.worker._worker_logs_enabled", False))
+        stack.enter_context(patch(PRINTING, False, create=True))
+        take_sigterm = stack.enter_context(_ending_on_sigterm())
         stack.callback(ray.shutdown)
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL, **options)
         except Exception as error:  # it raises plain ones too
             raise IrisError(f"Ray doesn't start ({first_line(error)}); see its logs") from error
+        take_sigterm()
         yield
+
+
+@contextmanager
+def _ending_on_sigterm() -> Iterator[Callable[[], object]]:
+    """Yields the call that takes the signal back from Ray. It then unwinds as Ctrl-C does, and exits with 143."""
+    if threading.current_thread() is not threading.main_thread():
+        yield lambda: None
+        return
+    before, received = signal.getsignal(signal.SIGTERM), []
+
+    def interrupt(number: int, _: object) -> None:
+        received.append(number)
+        if len(received) == 1:  # a second one mustn't cut the shutdown short
+            raise KeyboardInterrupt
+
+    try:
+        yield partial(signal.signal, signal.SIGTERM, interrupt)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+        if received:
+            raise SystemExit(128 + signal.SIGTERM)
 
 
 def _listed(setup: ModelSettings) -> list[Place]:
@@ -133,6 +175,13 @@ def _found(setup: ModelSettings) -> list[Place]:
         if not cores:
             raise IrisError("the cluster offers no CPU; start a machine of it with `ray start --num-cpus N`")
         return [("cpu", {"num_cpus": count}) for count in cores]
-    if not (gpus := int(sum(machine.get("GPU", 0) for machine in machines))):
-        raise IrisError("the cluster has no GPU; add one, or pass --device cpu")
-    return [("cuda", {"num_cpus": 0, "num_gpus": 1})] * gpus
+    gpus = [_gpu_type(machine) for machine in machines for _ in range(int(machine.get("GPU", 0)))]
+    only_cuda = setup.device == "cuda" or setup.backend in ("cuda", "hip")
+    if not (usable := [kind for kind in gpus if not (only_cuda and NOT_CUDA.fullmatch(kind or ""))]):
+        raise IrisError(f"the cluster has no GPU{' for CUDA or HIP' * bool(gpus)}; add one, or pass --device cpu")
+    kinds = usable if usable != gpus else [None] * len(gpus)  # any worker may take any GPU, unless some won't do
+    return [(setup.device, {"num_cpus": 0, "num_gpus": 1, "accelerator_type": kind}) for kind in kinds]
+
+
+def _gpu_type(resources: dict[str, float]) -> str | None:
+    return next((name.partition(":")[2] for name in resources if name.startswith("accelerator_type:")), None)

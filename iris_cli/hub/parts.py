@@ -35,7 +35,7 @@ def find_parts(paths: ModelPaths, family: Family, transformer: Values, wanted: C
 
 
 def _best(entries: list[Entry], family: Family, need: Need) -> Entry | None:
-    """The most precise of those with a published name. Other names may hide a finetune, so Iris won't pick among them."""
+    """The largest of those with a published name. Other names may hide a finetune, so Iris won't pick among them."""
     fitting = [
         entry
         for entry in entries

@@ -1,10 +1,12 @@
 """Batches shared out over Ray, on clusters that these tests start on loopback."""
 
+import inspect
 import os
 import signal
 import socket
 import subprocess
 import tempfile
+import threading
 from contextlib import contextmanager
 from functools import partial
 from ipaddress import ip_address
@@ -21,9 +23,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from iris_cli import IrisError, Request, __version__, extras
+from iris_cli.cluster import starting
 from iris_cli.cluster.starting import private, read_address, secluded
 from iris_cli.images.formats import read_record
 from iris_cli.jobs.executor import Job, looking_ahead
+from iris_cli.model_settings import ModelSettings
 
 EXACT = ("--backend", "cpu", "--dtype", "f32", "-s", 1)
 
@@ -99,6 +103,34 @@ def test_addresses():
     assert [read_address(text) for text in ("Head:1", "head", "[::1]:2")] == [("head", 1), ("head", 6379), ("::1", 2)]
 
 
+def test_rays_internals_are_as_iris_takes_them(capsys):
+    with secluded():
+        from ray._private import node, ray_constants, worker
+
+        assert "self.start_api_server(" in inspect.getsource(node.Node.start_head_processes)
+        assert inspect.getsource(node).count("services.start_api_server(") == 1
+        assert all(f'"{name}"' in inspect.getsource(ray_constants) for name in starting.RAY_SETTINGS)
+        assert "print_to_stdstream(" in inspect.getsource(worker.listen_error_messages)
+        for enabled in (True, False):
+            with patch(starting.PRINTING, enabled):
+                worker.print_to_stdstream({"lines": ["a death"], "pid": "raylet", "is_err": False}, False)
+            assert ("a death" in capsys.readouterr().out) == enabled
+
+
+def test_gpus_of_other_makes(monkeypatch):
+    def places(kinds, **flags):
+        nodes = [{"Alive": True, "Resources": {"GPU": 1, f"accelerator_type:{kind}": 1}} for kind in kinds]
+        with secluded():
+            monkeypatch.setattr("ray.nodes", lambda: nodes)
+        return [(device, asks["accelerator_type"]) for device, asks in starting._found(ModelSettings(**flags))]
+
+    kinds = ["M2-Pro", "Intel-GPU-Max-1100", "H100", "M60"]
+    assert places(kinds) == [(None, None)] * 4
+    assert places(kinds, device="cuda") == [("cuda", "H100"), ("cuda", "M60")]
+    with pytest.raises(IrisError, match="no GPU for CUDA"):
+        places(kinds[:2], backend="cuda")
+
+
 def test_looking_ahead_reads_no_further():
     assert list(looking_ahead("abcd", 2)) == [("a", ["b", "c"]), ("b", ["c", "d"]), ("c", ["d"]), ("d", [])]
     endless = count()
@@ -124,11 +156,11 @@ def test_a_cluster_gives_a_local_runs_files_and_resumes_it(iris):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", ["worker", "machine"])
+@pytest.mark.parametrize("victim", ["worker", "frozen", "machine"])
 def test_a_death_midway_loses_and_repeats_nothing(iris, monkeypatch, victim):
     Path("x.txt").write_text("".join(f"cat number {number}\n" for number in range(16)))
     here = iris("-f", "x.txt", *EXACT, "-S", 1, "-o", "here")
-    with machines(1 if victim == "worker" else 2) as cluster:  # a lone worker has to be replaced
+    with machines(2 if victim == "machine" else 1) as cluster:  # a lone worker has to be replaced
         import ray
 
         from iris_cli.cluster.driver import Cluster
@@ -140,7 +172,8 @@ def test_a_death_midway_loses_and_repeats_nothing(iris, monkeypatch, victim):
                     lambda _: (os.getpid(), ray.get_runtime_context().get_node_id())
                 )
                 process, machine = ray.get(where)
-                os.kill(process, signal.SIGKILL)
+                os.kill(process, signal.SIGSTOP if victim == "frozen" else signal.SIGKILL)
+                monkeypatch.setattr("iris_cli.cluster.pulse.SILENT", 8)
                 if victim == "machine":
                     (node,) = (node for node in cluster.worker_nodes if node.node_id == machine)
                     cluster.remove_node(node, allow_graceful=False)
@@ -164,6 +197,9 @@ def test_workers_that_fail(exact):
 
         def ready(self):
             return self.about
+
+        def progress(self):
+            return 0
 
         def draw(self, wire_request, name):
             if wire_request["prompt"] == "fatal":
@@ -203,9 +239,47 @@ def test_workers_that_fail(exact):
 
 
 @pytest.mark.slow
-def test_a_list_of_devices_stays_private_and_ends_with_the_command(iris, small):
+def test_a_stuck_workers_images_go_to_the_others(exact, monkeypatch):
+    origin, events = exact.origin, []
+
+    class Stuck:
+        def __init__(self, stuck, dtype="f32"):
+            self.stuck, self.dtype = stuck, dtype
+
+        def ready(self):
+            return __version__, origin._replace(dtype=self.dtype), []
+
+        def progress(self):
+            return 0
+
+        def draw(self, wire_request, name):
+            if self.stuck and wire_request["seed"] > 2:
+                threading.Event().wait()
+            return {}, {}, [], wire_request["seed"], []
+
+    with private():
+        from iris_cli.cluster.driver import Cluster, start_actor
+
+        def cluster(*workers, **options):
+            starters = [partial(start_actor, Stuck, {"num_cpus": 0}, *each) for each in workers]
+            return Cluster(starters, len(workers), events.append, **options)
+
+        monkeypatch.setattr("iris_cli.cluster.pulse.STALLED", 2)
+        jobs = [Job(Request("a", seed=seed), Path("a.png")) for seed in range(1, 41)]
+        assert [wait(print).file() for _, wait in cluster([True], [False]).draw(jobs, False)] == list(range(1, 41))
+        assert "no progress" in events[0].text
+        with pytest.raises(ConnectionError, match="forbids mixing"):
+            cluster([False], [False, "bf16"], strict=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_list_of_devices_stays_private_and_ends_with_the_command(iris, small, monkeypatch, ending, status):
+    Path("loras").mkdir()
     foreign.write(kohya_names(factors(foreign.read(small, "transformer"))), "style.safetensors")
-    common = "-p", "a cat", *EXACT, "-S", 1, "--lora", "style.safetensors:0.5"
+    foreign.write(kohya_names(factors(foreign.read(small, "transformer"))), "loras/ink.safetensors")
+    monkeypatch.setenv("IRIS_MODEL_PATH", "loras")
+    common = "-p", "a cat <lora:ink:-2>", *EXACT, "-S", 1, "--lora", "style.safetensors:0.5"
     here = iris(*common, "--count", 4, "-o", "here")
     flags = map(str, [*common, "--count", 10**6, "-o", "there", "--device", "cpu, CPU"])
     with subprocess.Popen([*IRIS, *flags], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as command:
@@ -215,13 +289,14 @@ def test_a_list_of_devices_stays_private_and_ends_with_the_command(iris, small):
             pids = {command.pid, *(process.pid for process in family)}
             ends = [end for each in psutil.net_connections() if each.pid in pids for end in (each.laddr, each.raddr)]
             names = " ".join(word for process in family if process.is_running() for word in process.cmdline())
-            command.send_signal(signal.SIGINT)
+            command.send_signal(ending)
             errors = command.communicate(timeout=120)[1]
         finally:
             command.kill()
     assert {ip_address(end.ip.removeprefix("::ffff:")).is_loopback for end in ends if end} == {True}
     assert (names.count("ray::Worker"), "dashboard.py" in names) == (2, False)
-    assert (command.returncode, errors.splitlines()[-1]) == (130, "iris: interrupted")
+    complaints = [line for line in errors.splitlines() if not line.startswith(("note: ", "image"))]
+    assert (command.returncode, complaints) == (status, ["iris: interrupted"] * (ending == signal.SIGINT))
     assert contents("here").items() <= contents("there").items()
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(family, 30)[1])
 
