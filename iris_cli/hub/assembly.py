@@ -23,7 +23,7 @@ from iris_cli.models.families.family import Family
 from iris_cli.models.families.sources import Sources
 from iris_cli.models.loading import layout
 from iris_cli.models.loading.config import Config
-from iris_cli.models.loading.network_kind import Shapes
+from iris_cli.models.loading.network_kind import Shapes, Values
 from iris_cli.settings import flag
 
 MAX_SCALE = 100
@@ -147,10 +147,8 @@ def assemble(choice: Choice, on_event: Callback, *, download: bool = True) -> So
         if name is None:
             name = fitting[0]
             replaced = {other.part: path for other in held} | replaced
-            if choice.paths.folders and (found := find_parts(choice.paths, family, config, _others(replaced))):
-                replaced |= {part: entry.path for part, entry in found.items()}
-                names = ", ".join(f"{flag(part)} {entry.name}" for part, entry in found.items())
-                on_event(Notice("model", f"from the model paths, taking {names}"))
+            if choice.paths.folders:
+                replaced |= _from_model_paths(choice.paths, family, name, config, _others(replaced), on_event)
         elif (short := short_name(repos.split_revision(name)[0])) and short not in ("demo", *fitting):
             raise IrisError(f"{path} holds a transformer of {' or '.join(fitting)}, not of {short}; leave out -d")
 
@@ -165,6 +163,17 @@ def assemble(choice: Choice, on_event: Callback, *, download: bool = True) -> So
             return Sources(listed, short, None, replaced, local=False, named=named, borrowed=lent)
     folder, name, local, revision = repos.locate(name, on_event, parts, may_download=download)
     return Sources(family_of(folder), name, folder, replaced, local, named, revision)
+
+
+def _from_model_paths(
+    paths: ModelPaths, family: Family, name: str, config: Values, wanted: list[str], on_event: Callback
+) -> dict[str, Path]:
+    if repos.cached(name, ["tokenizer"]):  # that one is sure to be the model's own
+        wanted = [part for part in wanted if part != "tokenizer"]
+    if found := find_parts(paths, family, config, wanted):
+        names = ", ".join(f"{flag(part)} {entry.name}" for part, entry in found.items())
+        on_event(Notice("model", f"from the model paths, taking {names}"))
+    return {part: entry.path for part, entry in found.items()}
 
 
 def _lender(family: Family, name: str, parts: Collection[str]) -> str | None:

@@ -1,6 +1,6 @@
 """Say why a download failed, and what to do about it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from huggingface_hub import constants, errors
 
@@ -14,7 +14,7 @@ LOG_IN = "run `hf auth login` or set HF_TOKEN"
 def explain(error: Exception, repo: str, revision: str | None, missing: Collection[str]) -> IrisError:
     """`missing` has the parts that aren't in the cache."""
     some = 0 < len(missing) < len(PARTS)
-    own = f"; or pass your own with {' and '.join(map(flag, missing))}" * some
+    own = f"; or pass your own with {_joined(map(flag, missing))}" * some
     if isinstance(error, errors.GatedRepoError):
         return IrisError(f"{repo} is gated: accept its licence at https://huggingface.co/{repo}, then {LOG_IN}{own}")
     if isinstance(error, errors.RevisionNotFoundError):
@@ -41,6 +41,10 @@ def explain(error: Exception, repo: str, revision: str | None, missing: Collecti
         cause, remedy = "HF_HUB_OFFLINE is set", "unset that and run this again"
     elif status == 429 or status >= 500:
         cause, remedy = f"it is busy or down, and answers {status}", "run this again later"
-    what = f"the {' and '.join(missing).replace('_', ' ')} of " * some + repo + f"@{revision}" * bool(revision)
+    what = f"the {_joined(missing).replace('_', ' ')} of " * some + repo + f"@{revision}" * bool(revision)
     others = own or ", pass a model folder with -d, or try the small built-in model with -d demo"
     return IrisError(f"can't download {what} from the hub ({cause}); {remedy}{others}", "connection")
+
+
+def _joined(words: Iterable[str]) -> str:
+    return " and ".join(", ".join(words).rsplit(", ", 1))

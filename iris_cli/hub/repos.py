@@ -4,6 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,10 +49,10 @@ def locate(
     name = split_revision(text)[0]
     if not (folder := cached(text, parts)):
         if not may_download:
-            lacking = " and ".join(_missing(text, parts)).replace("_", " ") or "configs"
-            raise IrisError(f"{text} isn't downloaded (its {lacking}); use it once with `iris generate`", "not_found")
+            lacking = ", ".join(_missing(text, parts)).replace("_", " ") or "configs"
+            raise IrisError(f"{text} isn't downloaded ({lacking}); use it once with `iris generate`", "not_found")
         folder = download(text, on_event, parts)
-    return Located(folder, short_name(name) or name, False, folder.name)
+    return Located(folder, short_name(name) or name, False, folder.name if COMMIT.fullmatch(folder.name) else None)
 
 
 def on_disk(name: str, parts: Collection[str] = PARTS) -> Path | None:
@@ -80,17 +81,16 @@ def _repo(text: str) -> tuple[str, str | None]:
 
 def cached(name: str, parts: Collection[str] = PARTS) -> Path | None:
     """The model's folder in the cache, if these parts are all there. It never asks the hub."""
-    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.constants import HF_HUB_CACHE  # its own look-up would import an HTTP client
 
-    try:
+    with suppress(IrisError, OSError, ValueError):  # no download or an unfinished one, or no valid name
         repo, revision = _repo(name)
-        found = (try_to_load_from_cache(repo, index, revision=revision) for index in layout.INDEXES)
-        if (index := next((path for path in found if isinstance(path, str)), None)) is None:
-            return None
-        layout.check_complete(Path(index).parent, parts)
-    except (IrisError, ValueError):  # an unfinished download, or no valid id
-        return None
-    return Path(index).parent
+        root, revision = Path(HF_HUB_CACHE, f"models--{repo.replace('/', '--')}"), revision or "main"
+        commit = revision if COMMIT.fullmatch(revision) else (root / "refs" / revision).read_text().strip()
+        if HUB_ID.fullmatch(repo) and layout.index_file(folder := root / "snapshots" / commit).is_file():
+            layout.check_complete(folder, parts)
+            return folder
+    return None
 
 
 def _missing(name: str, parts: Collection[str]) -> list[str]:

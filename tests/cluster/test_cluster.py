@@ -295,7 +295,7 @@ def test_a_list_of_devices_stays_private_and_ends_with_the_command(iris, small, 
             command.kill()
     assert {ip_address(end.ip.removeprefix("::ffff:")).is_loopback for end in ends if end} == {True}
     assert (names.count("ray::Worker"), "dashboard.py" in names) == (2, False)
-    complaints = [line for line in errors.splitlines() if not line.startswith(("note: ", "image"))]
+    complaints = [line for line in errors.splitlines() if line and not line.startswith(("note: ", "image", "seed "))]
     assert (command.returncode, complaints) == (status, ["iris: interrupted"] * (ending == signal.SIGINT))
     assert contents("here").items() <= contents("there").items()
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(family, 30)[1])

@@ -29,7 +29,7 @@ def fetched(hub):
     return sorted(path.split("/", 5)[5] for method, path in hub.requests if method == "GET" and "/resolve/" in path)
 
 
-def test_download_resume_and_offline_use(hub):
+def test_download_resume_and_offline_use(hub, command, built):
     hub.broken = "transformer/diffusion_pytorch_model.safetensors"
     done = hub.iris("download", "klein-4b")
     assert done.returncode == 1
@@ -47,35 +47,35 @@ def test_download_resume_and_offline_use(hub):
         "vae/config.json",
         "vae/diffusion_pytorch_model.safetensors",
     ]
-    assert " yes " not in hub.iris("models").stdout.splitlines()[1]
+    assert " yes " not in command("models").out.splitlines()[1]
 
     missing, hub.broken, hub.requests = hub.broken, None, []
-    done = hub.iris("-p", "a cat", "-s", 1, "-o", "a.png")
-    assert done.returncode == 0
-    assert "download: 100%" in done.stderr
+    done = command("-p", "a cat", "-s", 1, "-o", "a.png")
+    assert done.status == 0
+    assert "download: 100%" in done.err
     assert fetched(hub) == [missing]
 
     hub.requests = []
-    assert " yes " in hub.iris("models").stdout.splitlines()[1]
-    assert Path(hub.iris("download", OPEN).stdout.strip()).name == COMMIT
-    assert hub.iris("--from", "a.png", "-o", "b.png").returncode == 0
+    assert " yes " in command("models").out.splitlines()[1]
+    assert Path(command("download", OPEN).out.strip()).name == COMMIT
+    assert command("--from", "a.png", "-o", "b.png").status == 0
     assert Path("a.png").read_bytes() == Path("b.png").read_bytes()
     assert hub.requests == []
 
 
-def test_a_lone_file_fetches_only_the_other_parts(hub, small, exact):
+def test_a_lone_file_fetches_only_the_other_parts(hub, small, exact, command):
     transformer = foreign.convert(foreign.read(small, "transformer"), foreign.BFL)
     tensors = {f"model.diffusion_model.{name}": each for name, each in transformer.items()}
     foreign.write(
         tensors | {f"vae.{name}": each for name, each in foreign.read(small, "vae").items()}, "flux-2-klein-4b.sft"
     )
     Path("cut.sft").write_bytes(Path("flux-2-klein-4b.sft").read_bytes()[:-1])
-    assert "truncated" in hub.iris("-d", "cut.sft", "-p", "a cat").stderr
+    assert "truncated" in command("-d", "cut.sft", "-p", "a cat").err
     assert hub.requests == []
-    done = hub.iris(
+    done = command(
         "-d", "flux-2-klein-4b.sft", "-p", "a cat", "-s", 1, "-S", 1, "--dtype", "f32", "--device", "cpu", "-o", "a.png"
     )
-    assert "for a distilled model, by its name" in done.stderr
+    assert "for a distilled model, by its name" in done.err
     assert [name for name in fetched(hub) if not name.endswith("config.json")] == [
         "model_index.json",
         "text_encoder/model.safetensors",

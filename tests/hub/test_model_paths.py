@@ -11,10 +11,11 @@ from pathlib import Path
 import foreign
 import pytest
 import torch
-from helpers import environment, needs_symlinks, pixels
+from helpers import edit_json, environment, needs_symlinks, pixels
 from hypothesis import given
 from hypothesis import strategies as st
 from measure import psnr
+from mock_hub import serve
 
 from iris_cli import IrisError, Request
 from iris_cli.hub import model_paths
@@ -98,21 +99,33 @@ def test_names_as_people_write_them(comfy):
     assert [path.name for path in choice.replaced.values()] == ["klein-distilled.v2.gguf", "flux2-vae.safetensors"]
 
 
-def test_a_models_parts_are_found_by_their_tensors(comfy, small, command, exact):
+def test_a_models_parts_are_found_by_their_tensors(comfy, small, command, exact, tmp_path, monkeypatch):
     root = Path(shutil.copytree(comfy, "models"))
-    shutil.copytree(small / "tokenizer", root / "text_encoders/qwen")
     vae = foreign.read(small, "vae")
     put(root, "vae/ae.safetensors", {name: each for name, each in vae.items() if not name.startswith("bn.")})
     put(root, "vae/retrained.safetensors", {name: 2 * each for name, each in vae.items()})
     flags = "--model-path", root, "-d", "flux-2-klein-4b", "-p", "a cat", "-s", 1, "-S", 1, "-W", 64, "-H", 64
-    done = command(*flags, "--backend", "cpu", "--dtype", "f32", "-o", "a.png")
-    assert "--text-encoder qwen_3_4b, --vae flux2-vae, --tokenizer tokenizer.json" in done.err
+    with serve(small, tmp_path / "hf", monkeypatch) as hub:
+        done = command(*flags, "--backend", "cpu", "--dtype", "f32", "-o", "a.png")
+    assert "taking --text-encoder qwen_3_4b, --vae flux2-vae\n" in done.err
+    assert all(path.endswith(".json") for _, path in hub.requests if "/resolve/" in path)
     assert psnr(pixels("a.png"), exact.generate(Request("a cat", steps=1, seed=1, width=64, height=64)).image) >= 60
     assert command("--from", "a.png", "-o", "b.png").status == 0
     assert Path("a.png").read_bytes() == Path("b.png").read_bytes()
 
     (root / "vae/flux2-vae.safetensors").rename(root / "vae/mine.safetensors")
     command(*flags).refused(1, "more than one VAE", "--vae with one of mine, retrained")
+
+
+def test_a_tokenizer_is_taken_only_if_it_is_the_models(comfy, small):
+    def found():
+        config = json.loads((small / "transformer/config.json").read_bytes())
+        return find_parts(ModelPaths([comfy, "llm"]), family_of(small), config, ["text_encoder", "vae", "tokenizer"])
+
+    shutil.copytree(small / "tokenizer", "llm")
+    assert found()["tokenizer"].path == Path("llm/tokenizer.json").absolute()
+    edit_json(Path("llm/tokenizer_config.json"), pad_token="<|im_end|>")
+    assert found().keys() == {"text_encoder", "vae"}
 
 
 @pytest.mark.parametrize("name", ["vae/sd3.5_vae.safetensors", "diffusers/other/vae"])
