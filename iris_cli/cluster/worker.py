@@ -68,7 +68,7 @@ class Worker:
         try:
             request, on_event = unpack(wire_request), partial(self._note, notices)
             result = self.thread.submit(self.pipeline.result().generate, request, on_event).result()
-            file = formats.encode(result.image, result.metadata, Path(name), result.request.metadata)
+            file = formats.encode(result.image, result.metadata, Path(name), request.metadata, request.quality)
         except IrisError as error:
             return error
         return result.metadata, result.seconds, result.step_seconds, file, notices

@@ -62,12 +62,10 @@ def choose(settings: ModelSettings) -> Choice:
 
 def _model(name: str, paths: ModelPaths) -> str:
     """A short name comes first, then a path, a name in the model paths, and last a hub id."""
-    if short_name(name) or os.path.exists(name):  # noqa: PTH110, as it never raises
-        return name
-    if not paths.named(name) and repos.split_revision(name)[1]:
+    if short_name(plain := repos.split_revision(name)[0]) or _is_path(name, paths):
         return name
     is_file = name.lower().endswith(SUFFIXES)
-    if paths.folders and _may_be_name(name) and (is_file or not repos.HUB_ID.fullmatch(name) or paths.named(name)):
+    if paths.folders and _may_be_name(name) and (is_file or not repos.HUB_ID.fullmatch(plain) or paths.named(name)):
         return str(paths.find(name, "transformer"))
     if is_file:
         raise IrisError(f"there is no file named {name!r}; check the path", "not_found")
@@ -75,8 +73,15 @@ def _model(name: str, paths: ModelPaths) -> str:
 
 
 def _part(part: str, name: str, paths: ModelPaths) -> Path:
-    path = Path(name)
-    return paths.find(name, part) if paths.folders and _may_be_name(name) and not os.path.exists(path) else path  # noqa: PTH110
+    return paths.find(name, part) if paths.folders and _may_be_name(name) and not _is_path(name, paths) else Path(name)
+
+
+def _is_path(name: str, paths: ModelPaths) -> bool:
+    """A folder that holds no model, such as one for a model's images, doesn't hide that name in the model paths."""
+    if not os.path.isdir(name):  # noqa: PTH112, as it never raises
+        return os.path.exists(name)  # noqa: PTH110
+    signs = (*layout.INDEXES, "config.json", "tokenizer.json")
+    return any(Path(name, each).is_file() for each in signs) or not paths.named(name)
 
 
 def _may_be_name(name: str) -> bool:

@@ -50,13 +50,32 @@ class _Item(NamedTuple):
         return ("/".join([*folders[start:], end]) for start in range(len(folders), -1, -1) for end in ends)
 
 
+class _Index:
+    """The longer names are worked out only for the files that are asked about."""
+
+    def __init__(self, items: Iterable[_Item]) -> None:
+        self.items, self.by_name = list(items), defaultdict[str, list[_Item]](list)
+        self.by_stem = defaultdict[str, list[_Item]](list)
+        for item in self.items:
+            self.by_stem[self._stem(item.steps[-1])].append(item)
+
+    def named(self, name: str) -> list[_Item]:
+        for item in self.by_stem.pop(self._stem(name), ()):
+            for each in dict.fromkeys(map(_folded, item.names())):
+                self.by_name[each].append(item)
+        return self.by_name.get(_folded(name), [])
+
+    @staticmethod
+    def _stem(name: str) -> str:
+        return _folded(name).rpartition("/")[2].partition(".")[0].strip()
+
+
 class ModelPaths:
     """It walks the folders when it is first asked, and reads a header only if that file is new or has changed."""
 
     def __init__(self, folders: Iterable[str | os.PathLike[str]] = ()) -> None:
         self.folders = [Path(os.path.abspath(each)) for each in folders]  # noqa: PTH100
-        self._items: list[_Item] = []
-        self._by_name: dict[str, list[_Item]] = {}
+        self._index = _Index(())
         self._cache: _Cache | None = None
         self._lock = threading.Lock()
 
@@ -84,18 +103,18 @@ class ModelPaths:
             return [Path(item.path) for item in self._named(name)]
         return []
 
-    def entries(self, part: str | None = None) -> list[Entry]:
-        """All that the folders hold now, or only what that setting takes."""
+    def entries(self, *wanted: str) -> list[Entry]:
+        """All that the folders hold now, or only what these settings take."""
         with self._lock:
-            self._walk()
+            self._index = _Index(_walk(self.folders))
             # Thousands of LoRAs needn't be read to find a VAE.
-            items = [item for item in self._items if part in (None, "lora") or not _among_loras(item)]
+            items = [item for item in self._index.items if not wanted or "lora" in wanted or not _among_loras(item)]
             found = self._recognised(items)
             parts = {item.path: contents.part for item, contents in found}
 
             def shortest(item: _Item) -> str:
                 for name in item.names():
-                    others = (other for other in self._by_name[_folded(name)] if other is not item)
+                    others = (other for other in self._index.named(name) if other is not item)
                     if not any(parts[item.path] in (None, parts.get(other.path)) for other in others):
                         break
                 return name
@@ -103,29 +122,22 @@ class ModelPaths:
             entries = [
                 Entry(shortest(item), Path(item.path), *contents[:3], item.stamp[0], contents.config)
                 for item, contents in found
-                if part in (None, contents.part)
+                if not wanted or contents.part in wanted
             ]
         return sorted(entries, key=lambda entry: _folded(entry.name))
 
     def _named(self, name: str) -> list[_Item]:
-        known = self._by_name.get(key := _folded(name), [])
+        known = self._index.named(name)
         if not known or not all(os.path.exists(item.path) for item in known):  # noqa: PTH110
-            self._walk()
-        return self._by_name.get(key, [])
-
-    def _walk(self) -> None:
-        self._items, by_name = list(_walk(self.folders)), defaultdict(list)
-        for item in self._items:
-            for name in dict.fromkeys(map(_folded, item.names())):
-                by_name[name].append(item)
-        self._by_name = by_name
+            self._index = _Index(_walk(self.folders))
+        return self._index.named(name)
 
     def _recognised(self, items: Sequence[_Item]) -> list["_Recognised"]:
         cache = self._cache = self._cache or _Cache(self.folders)
         try:
             return [_Recognised(item, cache.contents(item)) for item in items]
         finally:
-            cache.save(self._items)
+            cache.save(self._index.items)
 
 
 class _Recognised(NamedTuple):
@@ -174,7 +186,7 @@ def _walk(roots: Sequence[Path]) -> Iterator[_Item]:
             ) from error
     seen = {files.identity(above) for root in roots for above in root.resolve().parents}
     seen -= {files.identity(root) for root in roots}
-    waiting = deque((str(root), root.parts[1:][-2:]) for root in roots)
+    waiting = deque((str(root), root.parts[1:][-2:] or ("root",)) for root in roots)
     links = deque[tuple[str, tuple[str, ...]]]()
     while waiting or links:
         folder, steps = (waiting or links).popleft()

@@ -1,6 +1,7 @@
 """Find the rest of a lone transformer's model in the model paths. This module doesn't import torch."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -23,13 +24,15 @@ SPARE_ROWS = 1024  # at most, by which an embedding is longer than its vocabular
 
 def find_parts(paths: ModelPaths, family: Family, transformer: Values, wanted: Collection[str]) -> dict[str, Entry]:
     """Those of the wanted parts that are there, given the transformer's config."""
-    found = {}
+    entries, found = defaultdict[str | None, list[Entry]](list), {}
+    for each in paths.entries("text_encoder", "vae", "tokenizer"):
+        entries[each.part].append(each)
     for part, need in family.needs(transformer).items():
-        if part in wanted and (entry := _best(paths.entries(part), family, need)):
+        if part in wanted and (entry := _best(entries[part], family, need)):
             found[part] = entry
     if set(wanted) - found.keys() == {"tokenizer"}:  # otherwise the hub is asked anyway
-        encoders = [found["text_encoder"]] if "text_encoder" in found else paths.entries("text_encoder")
-        if entry := next((each for each in paths.entries("tokenizer") if _is_tokenizer_of(each, encoders)), None):
+        encoders = [found["text_encoder"]] if "text_encoder" in found else entries["text_encoder"]
+        if entry := next((each for each in entries["tokenizer"] if _is_tokenizer_of(each, encoders)), None):
             found["tokenizer"] = entry
     return found
 

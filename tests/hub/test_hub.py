@@ -182,3 +182,10 @@ def test_a_revision_stays_when_the_branch_moves(hub, command, small, built, monk
     draw("-d", "klein-4b", "-o", "b.png")
     assert psnr(pixels("a.png"), pixels("b.png")) < 40
     assert draw("-d", f"{OPEN}@v1.0", "-o", "c.png") == first
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("another machine").absolute()))
+    assert draw("--from", "a.png", "-o", "d.png") == first
+    hub.requests = []
+    assert draw("-d", f"klein-4b@{COMMIT.upper()}", "-o", "e.png") == first
+    assert f"klein-4b@{COMMIT}" in command("info", "a.png").out
+    assert hub.requests == []

@@ -95,6 +95,7 @@ def test_names_as_people_write_them(comfy):
         assert parse_lora(f"{name}:0.5", paths) == (ink, 0.5)
     assert parse_lora("old/style", paths, names_only=True) == (comfy / "loras/old/style.safetensors", 1)
     assert all(paths.find(entry.name, entry.part) == entry.path for entry in paths.entries() if entry.part)
+    Path("klein-distilled.v2").mkdir()  # as -o would leave it
     choice = choose(ModelSettings("klein-distilled.v2", vae="flux2-vae", model_path=comfy))
     assert [path.name for path in choice.replaced.values()] == ["klein-distilled.v2.gguf", "flux2-vae.safetensors"]
 
