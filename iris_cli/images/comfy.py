@@ -91,11 +91,15 @@ def read(text: str, file_name: str, size: tuple[int, int]) -> Imported | None:
     """None if the text is no graph with one of the standard samplers. `size` is the image's own."""
     try:
         content = json.loads(text)
+        return (
+            _read(Graph(content), file_name, size) if isinstance(content, dict) and len(content) <= MAX_NODES else None
+        )
     except (ValueError, RecursionError):
         return None
-    if not isinstance(content, dict) or len(content) > MAX_NODES:
-        return None
-    graph, found = Graph(content), Imported("ComfyUI", {"rng": "torch"})
+
+
+def _read(graph: Graph, file_name: str, size: tuple[int, int]) -> Imported | None:
+    found = Imported("ComfyUI", {"rng": "torch"})
     nodes = _nodes_of_image(graph, file_name, found)
     if not (samplers := [node for node in nodes if node.kind in SAMPLERS]):
         return None

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from iris_cli.errors import UsageError
-from iris_cli.request import SETTINGS, Verbatim
+from iris_cli.request import MAX_LORAS, SETTINGS, Verbatim
 from iris_cli.settings import Number, plain
 
 SCALE = Number(-100, 100)
@@ -47,7 +47,12 @@ class Imported:
 
     def take_lora(self, name: object, scale: Any) -> None:
         try:
-            if isinstance(name, str) and name.strip() and SCALE.accepts(scale := float(scale)):
+            if (
+                isinstance(name, str)
+                and name.strip()
+                and len(self.loras) < MAX_LORAS
+                and SCALE.accepts(scale := float(scale))
+            ):
                 self.loras += [(name.strip(), scale)] * bool(scale)
                 return
         except (TypeError, ValueError, OverflowError):

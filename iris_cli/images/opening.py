@@ -65,7 +65,7 @@ def opened(source: Picture, step: Step = decode_nothing) -> Iterator[Image.Image
                     yield image
     except UnidentifiedImageError as error:
         raise IrisError(f"{name} is not a picture that Iris reads; save it as PNG, JPEG or WebP", "bad_file") from error
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise IrisError(f"can't read {name} ({first_line(error)}); save it again as an sRGB PNG", "bad_file") from error
 
 

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path, PureWindowsPath
 
 from iris_cli.errors import IrisError
@@ -177,6 +178,7 @@ class ImportedOrigin:
 
     def __init__(self, image: Path, imported: Imported, paths: ModelPaths) -> None:
         self.image, self.imported, self.paths = image, imported, paths
+        self._find = cache(self._look_for)  # each name that isn't there costs a walk of the folders
 
     def model_settings(self, given: ModelSettings, loras: bool) -> ModelSettings:
         model = given.model or (None if given.transformer else self._find_model())
@@ -194,7 +196,7 @@ class ImportedOrigin:
         path = name and self._find(name, "transformer")
         return str(path) if path else short_name(name or "")
 
-    def _find(self, name: str, part: str) -> Path | None:
+    def _look_for(self, name: str, part: str) -> Path | None:
         """Other machines have other folders, so the file's own name is tried too."""
         own = PureWindowsPath(name).name
         for each in dict.fromkeys((name, own)):

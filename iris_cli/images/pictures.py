@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from iris_cli.errors import IrisError
 from iris_cli.images import colour, png, stripping
@@ -90,14 +90,10 @@ def read_original(source: Picture, *, as_data: bool = False, notify: Notify | No
 
     `notify` hears of damaged metadata that would have changed the picture.
     """
-
-    def damaged(what: str, outcome: str) -> None:
-        if notify:
-            notify(f"the {what} of {label(source)} is damaged, so {outcome}")
-
+    name, notify = label(source), notify or (lambda _: None)
     with opened(source, decode) as image:
         if (orientation := _orientation(image)) is None:
-            damaged("EXIF", "it is taken to be upright")
+            notify(f"the EXIF of {name} is damaged, so it is taken to be upright")
         upright, deep = _turned(image, orientation), None
         mode = "L" if upright.mode in GREY_MODES else "CMYK" if upright.mode == "CMYK" else "RGB"
         if upright.mode[0] in "IF":
@@ -112,13 +108,24 @@ def read_original(source: Picture, *, as_data: bool = False, notify: Notify | No
         stored = dict(png.chunks(data)) if image.format == "PNG" else {}
         profile, chunks, sound = (None, {}, True) if as_data else _colour_space(image, mode, stored, data[:4096])
         if not sound:
-            damaged("colour profile", "its colours are taken as sRGB")
+            notify(f"the colour profile of {name} is damaged, so its colours are taken as sRGB")
         embedded = profile if profile == image.info.get("icc_profile") else None
         sideways = orientation in (5, 6, 7, 8)
         if b"pHYs" in stored and "aspect" in image.info and not sideways:
             chunks[b"pHYs"] = stored[b"pHYs"]
         (colours := upright.convert(mode)).info = {}  # or its orientation might be applied again
-        return Original(colours, alpha, profile, embedded, tuple(chunks.items()), _dpi(image, sideways), deep)
+        original = Original(colours, alpha, profile, embedded, tuple(chunks.items()), _dpi(image, sideways), deep)
+        if _is_reversible(profile, mode):
+            return original
+        notify(f"the colour profile of {name} converts only one way, so all of its pixels are converted to sRGB")
+        return original.in_srgb()
+
+
+def _is_reversible(profile: bytes | None, mode: str) -> bool:
+    """New pixels have to be put in the picture's own colours. A scanner's or a damaged profile may not do that."""
+    with suppress(ImageCms.PyCMSError):
+        return bool(colour.from_srgb(Image.new("RGB", (1, 1)), mode, profile))
+    return False
 
 
 def upright_size(source: Picture) -> tuple[int, int]:

@@ -15,20 +15,21 @@ COLOUR_CHUNKS = (b"cICP", b"sRGB", b"gAMA", b"cHRM")
 PIXELS = re.compile(b"PLTE|tRNS|IDAT|IEND")
 STRIP = 64  # rows that are compressed together. It is fixed, so that the bytes don't depend on the number of cores.
 PAETH = 4
+MAX_REPAIRS = 8  # of lengths, each of which may cost a pass over the file
 Chunk = tuple[bytes, bytes]  # its type and its data
 
 
 def stored_chunks(data: bytes) -> Iterator[Chunk]:
     """Each chunk's type, and all of its bytes. One whose length is damaged ends where the pixels begin."""
-    at, pixels = len(SIGNATURE), 0
-    while at + 12 <= len(data):
+    at, pixels, repairs = len(SIGNATURE), 0, 0
+    while at + 12 <= len(data) and repairs <= MAX_REPAIRS:
         size, kind = struct.unpack_from(">I4s", data, at)
         end = at + 12 + size
         if not PIXELS.fullmatch(kind):
             if pixels <= at:
                 pixels = found.start() - 4 if (found := PIXELS.search(data, at + 5)) else len(data)
             if end > pixels and zlib.crc32(data[at + 4 : end - 4]).to_bytes(4) != data[end - 4 : end]:
-                end = pixels
+                end, repairs = pixels, repairs + 1
         yield kind, data[at:end]
         at = len(data) if kind == b"IEND" else end
 

@@ -48,15 +48,22 @@ def is_own(path: Path) -> bool:
         if path.stat().st_size <= MAX_BYTES:
             if checksum.is_intact(data := path.read_bytes()) or _note(data).is_file():
                 return True
-            from iris_cli.images.pictures import opened
-
-            record = formats.read_record(path)  # a migrated one has no checksum, so its size is all there is to go by
-            with opened(path) as image:
-                return bool(record.get("migrated")) and image.size == (
-                    record["settings"]["width"],
-                    record["settings"]["height"],
-                )
+            return _looks_unedited(path, formats.read_record(path))
     return False
+
+
+def _looks_unedited(path: Path, record: metadata.Record) -> bool:
+    """A migrated record has no checksum, so the image's size and the record's place are all there is to go by."""
+    from PIL import ExifTags
+
+    from iris_cli.images.opening import opened
+
+    with opened(path) as image:
+        in_place = "iris" in image.info or (
+            image.format in ("JPEG", "WEBP") and image.getexif().get(ExifTags.Base.Software) == f"Iris {record['iris']}"
+        )
+        size = record["settings"]["width"], record["settings"]["height"]
+        return bool(record.get("migrated")) and in_place and image.size == size
 
 
 def note_image(data: bytes, record: metadata.Record, path: Path, level: str | None) -> None:
@@ -78,14 +85,12 @@ def known_record(path: Path) -> metadata.Record | None:
 
 
 def is_whole(path: Path) -> bool:
-    from iris_cli.images.pictures import opened
+    from iris_cli.images.opening import decode, opened
 
     with suppress(OSError, IrisError):
         if not checksum.is_intact(path.read_bytes()):
-            with opened(path) as image:
-                image.verify()
-            with opened(path) as image:
-                image.load()
+            with opened(path, lambda image: image.verify()), opened(path, decode):
+                pass
         return True
     return False
 

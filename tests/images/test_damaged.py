@@ -17,6 +17,7 @@ from PIL import Image, ImageCms, PngImagePlugin
 
 from iris_cli import IrisError
 from iris_cli.images import foreign, formats, png
+from iris_cli.images.paste import paste
 from iris_cli.images.pictures import read_original, read_picture, upright_size
 from iris_cli.request import InputFile
 
@@ -89,8 +90,9 @@ def test_sound_pixels_are_read_whatever_the_metadata(kind, rounds):
     turns = {plain.tobytes(), *(plain.transpose(each).tobytes() for each in Image.Transpose)}
     for seed in range(rounds):
         file = InputFile(f"seed {seed}", mutated(data, ranges, random.Random(seed)))
-        original = read_original(file)
-        assert original.colours.tobytes() in turns, file
+        original = read_original(file, notify=(notices := []).append)
+        assert original.colours.tobytes() in turns or "converted" in notices[-1], file
+        assert paste(original, original.srgb(), Image.new("L", original.size, 128)).size == original.size
         assert original.srgb().size == upright_size(file), file
         assert isinstance(foreign.describe_picture(file).text, str)
 
@@ -126,6 +128,14 @@ def test_a_notice_says_what_mattered(kind):
     ):
         picture, notices = read(encoded(kind, **options))
         assert (picture, [each.split()[-1] for each in notices]) == (plain, words)
+
+
+def test_a_profile_without_an_inverse_is_applied_at_once():
+    notices, flat = [], PROFILE.replace(b"gXYZ", b"?XYZ").replace(b"rXYZ", b"gXYZ")
+    at = flat.index(b"?XYZ")
+    flat = flat[:at] + b"rXYZ" + PROFILE[PROFILE.index(b"rXYZ") + 4 :][:8] + flat[at + 12 :]  # green is red too
+    original = read_original(InputFile("x", encoded("PNG", icc_profile=flat)), notify=notices.append)
+    assert (original.profile, len(notices), "one way" in notices[0]) == (None, 1, True)
 
 
 def test_one_damaged_chunk_costs_no_other():

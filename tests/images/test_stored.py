@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, pixels
 from measure import psnr
-from PIL import PngImagePlugin
+from PIL import ExifTags, Image, PngImagePlugin
 
 from iris_cli import Pipeline, Request
 from iris_cli.hub.catalog import DEMO
 from iris_cli.images.formats import read_record, stored_record
+from iris_cli.images.saving import is_own
 
 STORED = ROOT / "tests/stored"
 BATCH = ["-d", "demo", "-f", "rows.csv", "-o", "out", "-W", 64, "-H", 64, "-s", 2, "--resume"]
@@ -51,6 +52,15 @@ def test_a_folder_resumes(iris, folder):
 
 def test_an_old_image_is_iris_own(iris, folder):
     assert iris("-p", "a", "-s", 1, "-o", "out/00001-a-cat.png").out == "out/00001-a-cat.png\n"
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "webp"])
+def test_an_old_image_is_the_users_once_it_is_converted(suffix):
+    assert is_own(path := STORED / f"format1.{suffix}")
+    with Image.open(path) as image:
+        (exif := Image.Exif())[ExifTags.Base.ImageDescription] = stored_record(path)
+        image.save("edited.jpg", exif=exif)
+    assert read_record(Path("edited.jpg"))["migrated"] and not is_own(Path("edited.jpg"))
 
 
 def test_a_format_1_note_leads_to_the_folder_and_not_to_the_hub(iris):
