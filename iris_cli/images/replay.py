@@ -184,6 +184,3 @@ def _allowed(differences: list[str], given: ModelSettings) -> list[str]:
     if differences and given.strict:
         raise IrisError(f"{differences[0]}; leave out --strict to go on", "strict")
     return differences
-
-
-open_replay = Replay

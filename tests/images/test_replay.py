@@ -14,6 +14,7 @@ from checkpoints import KEY, TRANSFORMER, factors, kohya_names, rewrite
 from helpers import IRIS, JSON, edit_json, environment, photo, pixels
 from hypothesis import given
 from hypothesis import strategies as st
+from mock_hub import COMMIT, serve
 from PIL import Image, PngImagePlugin
 
 from iris_cli import IrisError, Request
@@ -230,6 +231,21 @@ def test_another_tools_lora_is_found_by_name(small):
     found = replay.Replay(Path("x.png"), ["models"])
     assert found.row_fields()["lora"] == list(found.model_settings(ModelSettings()).lora) == [f"{path}:0.5"]
     assert found.check(ORIGIN, ModelSettings(strict=True)) == []
+
+
+def test_from_asks_for_the_commit_that_was_used(command, small, built, tmp_path, monkeypatch):
+    with serve(small, tmp_path / "hub", monkeypatch) as hub:
+        assert command("-d", "klein-4b", "-p", "a cat", "-s", 1, "-W", 64, "-H", 64, "-o", "a.png").status == 0
+        hub.commits["b" * 40], hub.refs = hub.files, {"main": "b" * 40}
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "another machine"))
+        assert f"-d klein-4b@{COMMIT} " in command("info", "a.png").out.replace('"', "")
+        assert command("--from", "a.png", "-o", "b.png").status == 0
+        assert Path("a.png").read_bytes() == Path("b.png").read_bytes()
+
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "a third"))
+        assert command("--from", "a.png", "-d", "klein-4b").status == 0
+        hub.requests = []  # the later commit is now known to have the same weights
+        assert (command("--from", "a.png", "--strict").status, hub.requests) == (0, [])
 
 
 def test_a_row_may_name_other_loras_but_not_meet_other_weights():

@@ -56,7 +56,8 @@ def test_an_old_image_is_iris_own(iris, folder):
 
 @pytest.mark.parametrize("suffix", ["png", "jpg", "webp"])
 def test_an_old_image_is_the_users_once_it_is_converted(suffix):
-    assert is_own(path := STORED / f"format1.{suffix}")
+    path = STORED / f"format1.{suffix}"
+    assert is_own(path)
     with Image.open(path) as image:
         (exif := Image.Exif())[ExifTags.Base.ImageDescription] = stored_record(path)
         image.save("edited.jpg", exif=exif)
