@@ -15,6 +15,7 @@ from iris_cli.engine.generation import Generation
 from iris_cli.engine.slots import Slot
 from iris_cli.images import canvas
 from iris_cli.images.pictures import Original
+from iris_cli.models.sampling import tiles
 
 WIDE = Request("a cat", init=photo(48, 32), upscale=2, steps=2, seed=1)  # two tiles
 
@@ -72,6 +73,33 @@ def test_each_tile_gets_its_own_part_and_both_halves_of_guidance(tiled, monkeypa
     monkeypatch.setattr(tiled._model, "size", 256)
     assert psnr(in_tiles, tiled.generate(request).image) >= 60
     assert psnr(in_tiles, tiled.generate(replace(request, guidance=1)).image) < 50
+
+
+@pytest.mark.slow
+def test_neither_tile_borders_nor_the_wrap_have_a_seam(monkeypatch):
+    """Nothing changes along a stripe, so a seam shows there: as a larger step between two lines than is usual.
+
+    The score is the largest such step anywhere, the wrap included, over the median one. `-s` prints the scores.
+    """
+    demo = Pipeline("demo", dtype="f32")
+    requests = [Request(text, seed=4, circular=True) for text in ("black stripes", "white horizontal stripes")]
+    requests = [replace(each, init=demo.generate(each).image, upscale=2) for each in requests]
+
+    def scores(title, **changes):
+        images = [np.asarray(demo.generate(replace(each, **changes)).image, float) for each in requests]
+        steps = [np.abs(each - np.roll(each, 1, axis)).mean((1 - axis, 2)) for axis, each in enumerate(images)]
+        found = [round(float(each.max() / np.median(each)), 1) for each in steps]
+        print(title, found)
+        return found
+
+    assert max(scores("blended tiles")) < 2
+    assert min(scores("not circular", circular_x=False, circular_y=False)) > 10
+    with monkeypatch.context() as patch:
+        patch.setattr(upscaling, "VAE_SIDE", 192)
+        assert max(scores("the VAE in tiles too")) < 2
+    monkeypatch.setattr(tiles, "OVERLAP", 0)
+    monkeypatch.setattr(tiles, "LEAST_OVERLAP", 0)
+    assert min(scores("no overlap")) > 3
 
 
 def test_the_device_works_in_the_same_memory_at_any_size(exact, monkeypatch):
