@@ -50,7 +50,7 @@ class Generation:
         self.wrap, self.strength = Wrap(*canvas.circular[::-1]), request.strength
         self.cols, self.rows = (side // self.model.vae.patch for side in canvas.padded_size)
         self.grid = self.rows, self.cols, self.wrap  # what the transformer sees at a time
-        self.pieces = self.vae_pieces = 1  # how many of those make up the canvas, and how many of the VAE's
+        self.pieces = self.encodes = self.decodes = 1  # how many of those make up the canvas, and the VAE's runs for it
         self.transformer: Weights | None = None  # these two are let go of when memory runs out
         self.predictors: dict[Conditioning, Predict] = {}
 
@@ -118,7 +118,7 @@ class Generation:
         pictures = [(image, FLAT) for image in canvas.references] + ([(canvas.init, self.wrap)] if canvas.init else [])
 
         def encode(ops: Ops) -> list[Tensor]:
-            self.timeline.phase("encode", len(pictures) * self.vae_pieces * len(self.model.vae.encoder.blocks))
+            self.timeline.phase("encode", len(pictures) * self.encodes * len(self.model.vae.encoder.blocks))
             return self._retry(
                 lambda: [self._latent(ops, torch.from_numpy(np.array(image)), wrap) for image, wrap in pictures]
             )
@@ -233,7 +233,7 @@ class Generation:
 
     def _decode(self, latent: Tensor) -> Image.Image:
         decoder = self.model.vae.decoder
-        self.timeline.phase("decode", self.vae_pieces * len(decoder.blocks))
+        self.timeline.phase("decode", self.decodes * len(decoder.blocks))
         try:
             return self._retry(lambda: self._picture(self._enter("decoder"), latent))
         except MemoryError:

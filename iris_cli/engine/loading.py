@@ -15,10 +15,12 @@ if TYPE_CHECKING:
 def open_pipeline(settings: ModelSettings, on_event: Callback, record: "Record | None" = None) -> "Pipeline":
     """With the record of an image to replay, it takes that image's device if it can."""
     from iris_cli.hub import assembly
+    from iris_cli.images import lora_hash
     from iris_cli.kernels.runtime import cuda_driver
 
     backend, device = settings.backend, settings.device
-    assembly.choose(settings)  # a wrong path shouldn't wait for torch
+    choice = assembly.choose(settings)  # a wrong path shouldn't wait for torch
+    lora_hash.begin(path for path, _ in choice.loras)
     if "torch" not in sys.modules and backend in (None, "auto", "cuda", "torch") and device in (None, "cuda", "cuda:0"):
         cuda_driver.start_early()
 

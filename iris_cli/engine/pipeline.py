@@ -23,7 +23,7 @@ from iris_cli.events import Callback, Notice, ignore
 from iris_cli.files import expand_home
 from iris_cli.hub import assembly
 from iris_cli.hub.catalog import DEMO
-from iris_cli.images import format1, inputs, locations, metadata, saving
+from iris_cli.images import a1111, format1, inputs, locations, lora_hash, metadata, saving
 from iris_cli.images.canvas import Canvas, make_canvas, upscale_canvas, with_enlarged
 from iris_cli.images.pictures import Original, check_files
 from iris_cli.images.sizes import Limits, output_size
@@ -61,7 +61,8 @@ class Pipeline:
 
     def _open(self, settings: ModelSettings, on_event: Callback) -> None:
         choice = assembly.choose(settings)
-        self._paths = choice.paths
+        lora_hash.begin(path for path, _ in choice.loras)
+        self._paths, self._told_of_weights = choice.paths, False
         self._ops = open_backend(
             settings.backend or "auto",
             settings.device,
@@ -204,6 +205,10 @@ class Pipeline:
     def _generate(self, request: Request, timeline: Timeline, previews: Previews) -> Result:
         coming, self._coming = self._coming, []
         request = self._settle(request)
+        text = a1111.weighting_notice(f"{request.prompt}\n{request.negative_prompt}")
+        if text and not self._told_of_weights:
+            self._told_of_weights = True
+            timeline.notify(text)
         self._use(loras := self._loras_of(request))
         self._check_weights()
         origin = self.origin if loras is self._own_set else self._origin(loras)

@@ -8,13 +8,13 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageChops
 
 from iris_cli.engine.generation import Generation, Previews, host_ops
 from iris_cli.engine.placement import Placement
 from iris_cli.engine.timeline import Timeline
+from iris_cli.images import seams
 from iris_cli.images.canvas import Canvas
 from iris_cli.kernels.contract import F32, Ops, Tensor, Wrap
 from iris_cli.models.families.stages import Workload
@@ -40,7 +40,9 @@ class Upscaling(Generation):
         self.vae_tiles = Tiles((self.rows, self.cols), VAE_SIDE // self.patch, self.wrap)
         self.strength = request.upscale_strength
         self.grid = (*self.tiles.shape, self.tiles.wrap)
-        self.pieces, self.vae_pieces = len(self.tiles), len(self.vae_tiles)
+        self.pieces, self.encodes = len(self.tiles), len(self.vae_tiles)
+        self.decodes = 1 if self.encodes == 1 else 2 * self.encodes
+        self.clean = torch.empty(0)  # the enlarged picture's latent
 
     def workload(self, text_tokens: int, prompts: int) -> Workload:
         pixels = math.prod(self.vae_tiles.shape) * self.patch**2
@@ -52,10 +54,10 @@ class Upscaling(Generation):
         return noise.derived_seed(seed, f"upscale {self.rows} {self.cols} {draw}")
 
     def _latent(self, ops: Ops, pixels: Tensor, wrap: Wrap) -> Tensor:
-        latent = torch.zeros(self.rows, self.cols, self.model.vae.token_width)
+        self.clean = torch.zeros(self.rows, self.cols, self.model.vae.token_width)
         for source, target in zip(self.vae_tiles.each(self.patch), self.vae_tiles.each(), strict=True):
-            target.add(latent, ops.device.download(super()._latent(ops, source.take(pixels), self.vae_tiles.wrap)))
-        return latent
+            target.add(self.clean, ops.device.download(super()._latent(ops, source.take(pixels), self.vae_tiles.wrap)))
+        return self.clean
 
     def _velocity(
         self, ops: Ops, conditionings: list[Conditioning], scale: float
@@ -75,15 +77,24 @@ class Upscaling(Generation):
                 velocities = iter(self._retry(partial(predict, [tile.take(canvas) for tile in group], sigma, target)))
                 for tile in group:
                     for weight in (scale, 1 - scale)[: len(conditionings)]:
-                        tile.add(blended, weight * next(velocities).view(*self.tiles.shape, -1))
+                        tile.add(blended, next(velocities).view(*self.tiles.shape, -1), weight)
             return Latent((1.0, blended.flatten(0, 1)))
 
         return velocity
 
     def _picture(self, decoder: Weights, latent: Tensor, host: Ops | None = None) -> Image.Image:
+        """A VAE's norms shift each tile's colours differently. Decoding the picture's own latent shows how."""
+        image, init = self._decoded(decoder, latent, host), self.canvas.init
+        if len(self.vae_tiles) == 1 or init is None:
+            return image
+        rebuilt = self._decoded(decoder, self.clean, host).reduce(self.patch)
+        lost = ImageChops.subtract(init.reduce(self.patch), rebuilt, offset=128)
+        return ImageChops.add(image, seams.resize(lost, image.size, self.canvas.circular), offset=-128)
+
+    def _decoded(self, decoder: Weights, latent: Tensor, host: Ops | None) -> Image.Image:
         canvas, device = latent.view(self.rows, self.cols, -1), host or self.ops
         sums = torch.full((self.rows * self.patch, self.cols * self.patch, 3), FRACTION // 2, dtype=torch.int16)
         for source, target in zip(self.vae_tiles.each(), self.vae_tiles.each(self.patch), strict=True):
             pixels = self._pixels(decoder, device.upload(source.take(canvas), F32), self.vae_tiles.wrap, host)
-            target.add(sums, torch.from_numpy(pixels[..., :3] * np.float32(FRACTION)))
+            target.add(sums, torch.from_numpy(pixels)[..., :3], FRACTION)
         return Image.fromarray(sums.floor_divide_(FRACTION).to(torch.uint8).numpy())

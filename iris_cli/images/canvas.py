@@ -54,10 +54,10 @@ class Canvas:
 
 def make_canvas(request: Request, limits: Limits, notify: Notify) -> Canvas:
     """That of the first pass, which is the only one unless the request upscales."""
-    pictures = [read_picture(source) for source in request.inputs]
-    original = None if request.init is None else read_original(request.init)
-    base = sizes.base_size(request, limits, original and original.size, pictures[0].size if pictures else None)
-    mask = original and _mask(request, original, base, notify)
+    pictures = [read_picture(source, notify) for source in request.inputs]
+    original = None if request.init is None else read_original(request.init, notify=notify)
+    base = sizes.base_size(request, limits, original.size if original else None, pictures[0].size if pictures else None)
+    mask = _mask(request, original, base, notify) if original else None
     if request.init is not None and original and original.size != base:
         how = "scaled and cropped about its centre" if sizes.differ_in_shape(original.size, base) else "scaled"
         notify(f"{label(request.init)} is {how} from {text(original.size)} to {text(base)}; -W and -H set the size")

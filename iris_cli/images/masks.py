@@ -18,7 +18,7 @@ Pixels = NDArray[np.uint8]
 def read_mask(
     source: Picture, picture: Original, notify: Callable[[str], None], *, invert: bool = False
 ) -> Image.Image:
-    stored, name = read_original(source, as_data=True), label(source)
+    stored, name = read_original(source, as_data=True, notify=notify), label(source)
     with opened(source) as image:
         lossy = image.format in ("JPEG", "MPO")
     # A sample is enough to tell the kinds apart.

@@ -1,15 +1,11 @@
 """Work out the sizes of an image and of its input pictures."""
 
 import math
-from pathlib import Path
 from typing import NamedTuple
 
-from PIL import ExifTags, Image
-
 from iris_cli.errors import UsageError
-from iris_cli.images import png
-from iris_cli.images.pictures import MAX_PIXELS, opened
-from iris_cli.request import MAX_SIDE, MAX_UPSCALED, MIN_SIDE, SIDE, InputFile, Picture, Request
+from iris_cli.images.pictures import MAX_PIXELS, upright_size
+from iris_cli.request import MAX_SIDE, MAX_UPSCALED, MIN_SIDE, SIDE, Request
 
 Size = tuple[int, int]
 INIT_PIXELS = 2048 * 2048  # the models are made for up to 4 megapixels
@@ -28,17 +24,6 @@ def output_size(request: Request, limits: Limits) -> Size:
     """The request's width and height, from its pictures' headers."""
     init = None if request.init is None else upright_size(request.init)
     return base_size(request, limits, init, upright_size(request.inputs[0]) if request.inputs and not init else None)
-
-
-def upright_size(source: Picture) -> Size:
-    with opened(source) as image:
-        if isinstance(source, Image.Image) or image.format != "PNG":
-            exif = Image.Exif() if image.format == "TIFF" else image.getexif()  # a TIFF's size is upright already
-        else:  # Pillow decodes a PNG to look for an orientation after its pixels, though few have any chunk there
-            data = source.data if isinstance(source, InputFile) else Path(source).read_bytes()
-            kinds = [kind for kind, _ in png.chunks(data) if kind == b"IDAT" or kind[1:] in (b"XIf", b"EXt", b"TXt")]
-            exif = Image.Image.getexif(image) if kinds[-1:] == [b"IDAT"] else image.getexif()
-        return (image.height, image.width) if exif.get(ExifTags.Base.Orientation) in (5, 6, 7, 8) else image.size
 
 
 def base_size(request: Request, limits: Limits, init: Size | None, reference: Size | None) -> Size:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from iris_cli.kernels.contract import Tensor, Wrap
+from iris_cli.kernels.contract import F32, Tensor, Wrap
 
 OVERLAP = 1 / 8  # of the largest tile's side
 LEAST_OVERLAP = 2  # tokens
@@ -17,7 +17,7 @@ LEAST_OVERLAP = 2  # tokens
 class Span(NamedTuple):
     """Where a tile lies along one axis. On a circular one it may run over the end, and go on from the start."""
 
-    places: Tensor
+    pieces: list[tuple[slice, slice]]  # of the canvas, and of the tile
     weights: Tensor
 
 
@@ -27,12 +27,17 @@ class Tile(NamedTuple):
 
     def take(self, canvas: Tensor) -> Tensor:
         """Its part of a host tensor of [height, width, channels]."""
-        return canvas[self.y.places[:, None], self.x.places]
+        part = canvas.new_empty(len(self.y.weights), len(self.x.weights), canvas.shape[2])
+        for (rows, own_rows), (cols, own_cols) in product(self.y.pieces, self.x.pieces):
+            part[own_rows, own_cols] = canvas[rows, cols]
+        return part
 
-    def add(self, canvas: Tensor, values: Tensor) -> None:
+    def add(self, canvas: Tensor, values: Tensor, factor: float = 1.0) -> None:
         """Add its weighted share of the values."""
-        share = values * torch.outer(self.y.weights, self.x.weights)[..., None]
-        canvas[self.y.places[:, None], self.x.places] += share.to(canvas.dtype)
+        share = values.to(F32, copy=True).flatten(1).mul_(self.x.weights.repeat_interleave(values.shape[2]))
+        share = share.mul_(factor * self.y.weights[:, None]).to(canvas.dtype).view(values.shape)
+        for (rows, own_rows), (cols, own_cols) in product(self.y.pieces, self.x.pieces):
+            canvas[rows, cols].add_(share[own_rows, own_cols])
 
 
 @dataclass(frozen=True)
@@ -74,11 +79,15 @@ class Tiles:
 
     def _spans(self, axis: int, scale: int) -> list[Span]:
         """A tile's weight falls to 0 towards its edges, where it knows least of the picture."""
-        (starts, length), total = self._axis(axis), self.canvas[axis] * scale
-        steps = torch.arange(length * scale)
-        inwards = torch.minimum(steps, steps.flip(0)) + 0.5
-        weights, sums = inwards**2, torch.zeros(total)
-        places = [(start * scale + steps) % total for start in starts]
-        for each in places:
-            sums[each] += weights
-        return [Span(each, weights / sums[each]) for each in places]
+        starts, length = self._axis(axis)
+        starts, length, total = [start * scale for start in starts], length * scale, self.canvas[axis] * scale
+        steps = torch.arange(length)
+        weights, sums = (torch.minimum(steps, steps.flip(0)) + 0.5) ** 2, torch.zeros(total)
+        for start in starts:
+            sums[(start + steps) % total] += weights
+        return [Span(_pieces(start, length, total), weights / sums[(start + steps) % total]) for start in starts]
+
+
+def _pieces(start: int, length: int, total: int) -> list[tuple[slice, slice]]:
+    inside = min(length, total - start)
+    return [(slice(start, start + inside), slice(inside)), (slice(length - inside), slice(inside, None))]

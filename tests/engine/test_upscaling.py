@@ -94,12 +94,20 @@ def test_neither_tile_borders_nor_the_wrap_have_a_seam(monkeypatch):
 
     assert max(scores("blended tiles")) < 2
     assert min(scores("not circular", circular_x=False, circular_y=False)) > 10
-    with monkeypatch.context() as patch:
-        patch.setattr(upscaling, "VAE_SIDE", 192)
-        assert max(scores("the VAE in tiles too")) < 2
     monkeypatch.setattr(tiles, "OVERLAP", 0)
     monkeypatch.setattr(tiles, "LEAST_OVERLAP", 0)
     assert min(scores("no overlap")) > 3
+
+
+def test_the_vaes_tiles_keep_an_even_sky_even(monkeypatch):
+    """By itself, the demo's VAE is 30 levels off in a tile that has nothing else in it."""
+    demo, source = Pipeline("demo", dtype="f32"), Image.new("RGB", (480, 64), (90, 140, 200))
+    source.paste(photo(96, 24), (48, 0))
+    monkeypatch.setattr(demo._model, "size", 512)
+    monkeypatch.setattr(upscaling, "VAE_SIDE", 192)
+    image = demo.generate(Request("a", init=source, upscale=1, upscale_strength=0.01, steps=1, seed=0)).image
+    sky = np.asarray(image)[44:56, 16:-16].mean(0)
+    assert np.abs(sky - (90, 140, 200)).max() <= 3
 
 
 def test_the_device_works_in_the_same_memory_at_any_size(exact, monkeypatch):

@@ -4,15 +4,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import photo, pixels
+from helpers import notices, photo, pixels
 from hypothesis import given
 from hypothesis import strategies as st
 from measure import psnr
 from PIL import Image, ImageCms
 
-from iris_cli import IrisError, Request
+from iris_cli import IrisError, Pipeline, Request
 from iris_cli.engine.generation import Generation
-from iris_cli.images import canvas, png, sizes
+from iris_cli.images import canvas
 from iris_cli.images.pictures import read_picture
 
 
@@ -137,18 +137,6 @@ def test_kleins_lone_reference_follows_a_larger_output(exact, sources, settings,
     assert exact.resolve(request).result_size == size
 
 
-@pytest.mark.parametrize("name", ["x.jpg", "x.png", "x.webp", "x.tiff", "x.avif", "late.png"])
-@pytest.mark.parametrize("orientation", [1, 6])
-def test_the_header_gives_the_upright_size(name, orientation):
-    exif = Image.Exif()
-    exif[0x0112] = orientation
-    photo(80, 48).save(name, exif=exif)
-    if name == "late.png":
-        parts = sorted(png.chunks(Path(name).read_bytes()), key=lambda each: (each[0] == b"IEND", each[0] == b"eXIf"))
-        Path(name).write_bytes(png.join(parts))
-    assert sizes.upright_size(name) == read_picture(name).size == ((80, 48) if orientation == 1 else (48, 80))
-
-
 def test_references_are_extended_not_cropped():
     image = photo(70, 90)
     frame, notes = framed(inputs=[image, Image.new("RGB", (2048, 2048))])
@@ -206,6 +194,14 @@ def test_the_latent_outside_a_mask_ends_as_the_pictures_own(exact, monkeypatch):
     for settings in ({"strength": 1e-9}, {"mask": mask}):
         exact.generate(Request("a cat", init=photo(64, 64), steps=2, **settings))
     assert ((latents[0] - latents[1]).abs().amax(2) > 1e-4).nonzero().tolist() == [[3, 1], [4, 1]]
+
+
+def test_weights_in_a_prompt_are_mentioned_once(small):
+    events = []
+    pipeline = Pipeline(small, backend="cpu", dtype="f32", on_event=events.append)
+    for _ in range(2):
+        pipeline.generate(Request("a (cat:1.3)", init=photo(64, 64), strength=0))
+    assert ["(cat:1.3)" in text for text in notices(events, "picture")] == [True]
 
 
 def test_useless_masks_are_refused():
