@@ -41,7 +41,7 @@ def read_mask(
             f"the mask {name} {fault}; paint the part to {'keep' if invert else 'redraw'} white, and the rest black"
         ) from None
     if meaning:
-        notify(f"repainting {'all but ' * invert}{meaning} of the mask {name}")
+        notify(f"{'keeping' if invert else 'repainting'} {meaning} of the mask {name}")
     return mask
 
 

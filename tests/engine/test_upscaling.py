@@ -47,7 +47,9 @@ def test_upscaling_a_new_image_is_upscaling_its_pixels(tiled):
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
-@pytest.mark.parametrize("family", ["klein", "zimage", "flux3"])
+@pytest.mark.parametrize(
+    "family", ["zimage", *(pytest.param(each, marks=pytest.mark.slow) for each in ("klein", "flux3"))]
+)
 def test_one_tile_is_img2img_of_the_enlarged_picture(made, monkeypatch, family, backend):
     pipeline, source = opened(made(family)[0], backend), photo(32, 32)
     request = Request("a cat", steps=2, seed=1, guidance=1 if family == "flux3" else 2, sampler="euler-a")
