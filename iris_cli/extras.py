@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from iris_cli.errors import IrisError
 from iris_cli.text import command_line
 
-MODULES = {"serve": ("fastapi", "uvicorn", "python_multipart"), "ray": ("ray",)}
+MODULES = {"ray": ("ray",)}
 
 
 def require(extra: str, purpose: str) -> None:

@@ -15,8 +15,8 @@ from iris_cli.cli.shell.language import IN_A_LINE, parse
 from iris_cli.images import metadata
 from iris_cli.jobs import wire
 from iris_cli.jobs.batch import cells
-from iris_cli.request import FILES, SETTINGS, WRITTEN
-from iris_cli.server import openai
+from iris_cli.request import SETTINGS, WRITTEN
+from iris_cli.server import openai_fields
 from iris_cli.settings import flag
 
 
@@ -26,7 +26,7 @@ def test_every_setting_is_everywhere(iris, exact):
         assert (setting.flag(name) in usage) == (setting.flags != () or name == "lora")
         assert cells.setting(flag(name).upper()) == name
         assert name in IN_A_LINE or parse(f"!{name}").name == name.replace("_", "-")
-        assert name in openai.FIELDS or name in (*FILES, "width", "height")
+        assert name in openai_fields.NAMES
         assert wire.unpack({name: None}) == Request()
     assert recorded.keys() == {name for name, setting in SETTINGS.items() if setting.recorded}
     assert re.findall(r"^(\w[\w ]+):$", usage, re.MULTILINE)[:5] == ["Image", "Output", "Model", "Sampling", "Editing"]

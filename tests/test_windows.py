@@ -20,6 +20,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import SafetensorError
 from safetensors.torch import load, save
+from served import Served
 
 from iris_cli import IrisError, Pipeline, Request, files, text
 from iris_cli.hub import repos
@@ -174,14 +175,8 @@ def test_redirected_output_is_utf_8_whatever_the_code_page():
 
 
 def test_the_server_makes_the_same_file(iris):
-    with closing(serving.listen("127.0.0.1", 0, "")) as listener, ThreadPoolExecutor(1) as thread:
-        url, server = serving.url_of(listener), serving.open_server(ModelSettings("demo"), {}, "", print, print)
-        running = thread.submit(server.run, [listener])
-        try:
-            assert iris(*CAT, "--server", url, "-o", "there.png").status == 0
-        finally:
-            server.should_exit = True
-        running.result()
+    with closing(Served(ModelSettings("demo"))) as served:
+        assert iris(*CAT, "--server", served.url, "-o", "there.png").status == 0
     assert iris(*CAT, "--server=", "-o", "here.png").status == 0
     assert Path("here.png").read_bytes() == Path("there.png").read_bytes()
 
@@ -203,7 +198,7 @@ def test_ctrl_c_ends_a_wait_for_the_server(iris, ctrl_c):
 
 def test_ctrl_c_ends_a_servers_load(iris, ctrl_c, monkeypatch):
     ended, waits = threading.Event(), []
-    monkeypatch.setattr(Pipeline, "generate", lambda *_: ctrl_c() or waits.append(ended.wait(60)))
+    monkeypatch.setattr(Pipeline, "generate", lambda *_, **__: ctrl_c() or waits.append(ended.wait(60)))
     status = iris("serve", "--port", 0).status
     assert (status, waits) == (130, [])
     ended.set()

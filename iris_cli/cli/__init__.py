@@ -1,25 +1,44 @@
 """The `iris` command. Nothing here or in `commands` imports torch until there is work for it."""
 
+import codecs
+import errno
 import io
 import os
 import sys
-from contextlib import suppress
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from iris_cli import __version__
+from iris_cli.cli.commands.config import show_config
 from iris_cli.cli.commands.doctor import doctor
 from iris_cli.cli.commands.generate import generate
 from iris_cli.cli.commands.info import info
 from iris_cli.cli.commands.models import download, models
 from iris_cli.cli.commands.serve import serve
 from iris_cli.cli.commands.shell import shell
+from iris_cli.cli.commands.stop import stop
 from iris_cli.errors import IrisError, UsageError, first_line, naming_flags
 from iris_cli.text import printable
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
+
+CLOSED_PIPE = 141  # as a shell reports a program that SIGPIPE ended
+
+
+@contextmanager
+def _ending_at_a_closed_pipe() -> Iterator[None]:
+    """Windows' C library calls a write to one an invalid argument."""
+    try:
+        yield
+    except OSError as error:
+        on_windows = sys.platform == "win32" and error.errno == errno.EINVAL and not (error.filename or error.winerror)
+        if on_windows or isinstance(error, BrokenPipeError):
+            raise click.exceptions.Exit(CLOSED_PIPE) from error
+        raise
 
 
 class Commands(click.Group):
@@ -27,7 +46,14 @@ class Commands(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         bare = args and args[0].startswith("-") and args[0] not in ("-h", "--help", "-V", "--version")
-        return super().parse_args(ctx, ["generate", *args] if bare else args)
+        with _ending_at_a_closed_pipe():
+            return super().parse_args(ctx, ["generate", *args] if bare else args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _ending_at_a_closed_pipe():
+            status = super().invoke(ctx)
+            print(end="", flush=True)
+            return status
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
         if incomplete.startswith("-"):
@@ -37,7 +63,7 @@ class Commands(click.Group):
 
 @click.group(
     cls=Commands,
-    commands=[generate, shell, serve, models, download, info, doctor],
+    commands=[generate, shell, serve, stop, models, download, info, show_config, doctor],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, "-V", "--version", message="iris %(version)s")
@@ -61,13 +87,22 @@ def run(arguments: list[str]) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"iris: {printable(message)}", file=sys.stderr)
+    with suppress(OSError):
+        print(f"iris: {printable(message)}", file=sys.stderr)
     return status
 
 
+def _bytes_or_escapes(error: UnicodeError) -> tuple[str | bytes, int]:
+    """For what the console's encoding lacks: a path's own bytes, or else escapes."""
+    with suppress(UnicodeError):
+        return codecs.lookup_error(sys.getfilesystemencodeerrors())(error)
+    return codecs.lookup_error("backslashreplace")(error)
+
+
 def main() -> None:
+    codecs.register_error("iris", _bytes_or_escapes)
     # Paths go out byte for byte. Windows would give a redirected stream a code page that lacks most characters.
-    for stream, errors in ((sys.stdout, sys.getfilesystemencodeerrors()), (sys.stderr, "backslashreplace")):
+    for stream, errors in ((sys.stdout, "iris"), (sys.stderr, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=sys.getfilesystemencoding(), errors=errors)
     status = run(sys.argv[1:])

@@ -15,6 +15,8 @@ from iris_cli.models.loading.layout import index_file
 
 MAX_BODY = 64 << 20
 TOO_LARGE = f"the request is over the server's limit of {MAX_BODY >> 20} MiB; scale its pictures down"
+PLACES = 16  # requests held at once, the running one included
+STOPPING = "the server is stopping; send the request again once it is back"
 
 
 def api_key() -> str:
@@ -40,6 +42,7 @@ def shown(settings: ModelSettings) -> dict[str, dict[str, Any]]:
         return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
 
     spelt = comparable(settings)
+    del spelt["model_path"]
     return {"setup": {name: own_name(value) for name, value in spelt.items()}, "setup_hashes": hashes(spelt)}
 
 

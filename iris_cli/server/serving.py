@@ -2,28 +2,53 @@
 
 import asyncio
 import socket
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import wait
 
 import uvicorn
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from iris_cli.engine.loading import open_pipeline
 from iris_cli.errors import IrisError, UsageError, first_line
-from iris_cli.events import Callback, Event, Notice
-from iris_cli.model_settings import ModelSettings
+from iris_cli.events import Callback
+from iris_cli.request import MIN_SIDE, Request
+from iris_cli.server.a1111_api import A1111Api
+from iris_cli.server.iris_api import IrisApi
 from iris_cli.server.job_queue import JobQueue
-from iris_cli.server.middleware import Middleware
+from iris_cli.server.middleware import Access, Middleware
+from iris_cli.server.openai_api import OpenAiApi
 from iris_cli.server.protocol import is_loopback
-from iris_cli.server.routes import routes
+from iris_cli.server.served_models import ServedModels
 
-GRACE_SECONDS = 5  # for accepted requests to finish, once the server is told to stop
+GRACE_SECONDS = 5  # for the running job to finish, once the server is told to stop
 
 
 class Server(uvicorn.Server):
+    def __init__(self, queue: JobQueue, routes: list[Route], access: Access, log: Callable[[str], None]) -> None:
+        self.queue = queue
+        self.middleware = Middleware(Router(routes, redirect_slashes=False, default=_no_route), access, log)
+        app: ASGIApp = self.middleware
+        if access.origins:
+            app = CORSMiddleware(app, access.origins, ["GET", "POST"], ["*"], allow_private_network=True)
+        grace = GRACE_SECONDS + 1  # for the last replies to go out
+        super().__init__(
+            uvicorn.Config(app, lifespan="off", ws="none", log_level="critical", timeout_graceful_shutdown=grace)
+        )
+
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         """Windows' default loop stops listening for good when a client leaves before it has been accepted."""
         with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
             runner.run(self.serve(sockets))
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.queue.close(GRACE_SECONDS)
+        await super().shutdown(sockets)
+
+
+async def _no_route(scope: Scope, receive: Receive, send: Send) -> None:
+    raise HTTPException(404, "Not Found: the routes are under /v1, /sdapi/v1 and /iris; check the client's base URL")
 
 
 def url_of(listener: socket.socket) -> str:
@@ -44,23 +69,12 @@ def listen(host: str, port: int, key: str) -> socket.socket:
     return listener
 
 
-def open_server(
-    model: ModelSettings, defaults: Mapping[str, Any], key: str, on_event: Callback, log: Callable[[str], None]
-) -> Server:
-    notices: list[Notice] = []
-
-    def show(event: Event) -> None:
-        on_event(event)
-        if isinstance(event, Notice) and event.topic in ("demo", "license", "model"):  # for each client's user too
-            notices.append(event)
-        elif isinstance(event, Notice) and event.topic == "fallback":  # its cause may name a path
-            notices.append(Notice("fallback", "the server runs on a slower backend than it could; see its log"))
-
-    queue = JobQueue(open_pipeline(model, show), defaults)
-    queue.warm(show)
-    origin = queue.pipeline.origin
-    log(f"serving {origin.model} on {origin.device}; Ctrl-C stops it")
-    app = Middleware(routes(queue, model.with_named_model(), notices), key, log)
-    return Server(
-        uvicorn.Config(app, lifespan="off", ws="none", log_level="critical", timeout_graceful_shutdown=GRACE_SECONDS)
-    )
+def open_server(models: ServedModels, access: Access, on_event: Callback, log: Callable[[str], None]) -> Server:
+    """The smallest image loads the weights, and shows now if the model doesn't work."""
+    queue, request = JobQueue(models), Request("warm", width=MIN_SIDE, height=MIN_SIDE, steps=1, **models.defaults)
+    warming = queue.thread.submit(models.open.generate, request, on_event)
+    while not warming.done():
+        wait([warming], 0.2)  # on Windows, Ctrl-C doesn't end a wait for a lock
+    log(f"serving {models.first} on {warming.result().metadata['device']}; Ctrl-C stops it")
+    routes = [*IrisApi(queue).routes(), *OpenAiApi(queue).routes(), *A1111Api(queue).routes()]
+    return Server(queue, routes, access, log)

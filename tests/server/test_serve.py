@@ -1,9 +1,8 @@
-"""`iris serve`, through OpenAI's client, our own command, and plain HTTP."""
+"""`iris serve`, through our own command and plain HTTP."""
 
 import asyncio
 import base64
 import gc
-import io
 import json
 import os
 import re
@@ -13,77 +12,43 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 
 import foreign
-import numpy as np
 import openai
-import psutil
 import pytest
-from benchmark_warm import server, soak
+from benchmark_warm import soak
 from checkpoints import factors, kohya_names
 from helpers import IRIS, environment, photo, pixels, spawn
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageFile
+from served import Served, png, same, until
 from starlette.exceptions import HTTPException
 
-from iris_cli import IrisError, Request, Result, extras
+from iris_cli import IrisError, Request, Result
+from iris_cli.cli.commands.serve import _origin
 from iris_cli.images.formats import encode, read_record
 from iris_cli.jobs import wire
 from iris_cli.model_settings import ModelSettings
-from iris_cli.request import SETTINGS, InputFile
-from iris_cli.server import client, middleware, routes, serving
-from iris_cli.server import openai as fields
+from iris_cli.request import InputFile
+from iris_cli.server import bodies, client, endpoint, middleware, openai_fields, serving
 from iris_cli.server.protocol import MAX_BODY
 
 ENDLESS = {"prompt": "a cat", "steps": 256, "width": 1024, "height": 1024, "guidance": 2}  # many minutes' work
 QUICK = {"prompt": "a cat", "steps": 1, "seed": 1}
 
 
-class Served:
-    """A server on a thread of this process."""
-
-    def __init__(self, setup, key, **defaults):
-        self.listener = serving.listen("127.0.0.1", 0, key)
-        self.port, self.server = self.listener.getsockname()[1], serving.open_server(setup, defaults, key, print, print)
-        self.url, self.middleware = f"http://127.0.0.1:{self.port}", self.server.config.app
-        self.middleware.log = lambda line: None
-        self.thread = threading.Thread(target=self.server.run, args=[[self.listener]])
-        self.thread.start()
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
-
-    def close(self):
-        self.openai.close()
-        self.server.should_exit = True
-        self.thread.join()
-
-    @contextmanager
-    def open(self, route, body=None, **headers):
-        with closing(HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
-            data = json.dumps(body) if isinstance(body, dict) else body
-            connection.request("GET" if body is None else "POST", route, data, headers)
-            with connection.getresponse() as response:
-                yield response
-
-    def ask(self, route, body=None, **headers):
-        with self.open(route, body, **headers) as response:
-            return response.status, [json.loads(line) for line in response]
-
-    def settle(self, held=0):
-        deadline = time.monotonic() + 120
-        while self.middleware.held != held and time.monotonic() < deadline:
-            time.sleep(0.01)
-        assert self.middleware.held == held
-
-
 @pytest.fixture(scope="module")
 def served(small, exact):
-    with closing(Served(ModelSettings(str(small), backend="cpu", dtype="f32"), "")) as running:
+    with (
+        closing(Served(ModelSettings(str(small), backend="cpu", dtype="f32"))) as running,
+        openai.OpenAI(base_url=f"{running.url}/v1", api_key="none", max_retries=0) as running.openai,
+    ):
         yield running
 
 
@@ -102,62 +67,16 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*.*")}
 
 
-def png(image):
-    buffer = io.BytesIO()
-    image.save(buffer, "PNG")
-    return buffer.getvalue()
-
-
-def picture(text):
-    return Image.open(io.BytesIO(base64.b64decode(text)))
-
-
-def same(text, result):
-    return np.array_equal(picture(text), result.image)
-
-
-def test_openai_generations_and_models(served, exact):
-    assert [model.id for model in served.openai.models.list()] == [served.openai.models.retrieve("small").id]
-    settings = {"seed": 5, "steps": 2, "guidance": 2, "negative_prompt": "a dog"}
-    reply = served.openai.images.generate(model="small", prompt="a cat", size="80X64 ", n=2, extra_body=settings)
-    assert [image.seed for image in reply.data] == [5, 6]
-    for image in reply.data:
-        request = Request("a cat", width=80, height=64, **settings | {"seed": image.seed})
-        assert same(image.b64_json, exact.generate(request))
-    reply = served.openai.images.generate(prompt="cat " * 600, output_format="JPG", quality="auto", user="me")
-    assert picture(reply.data[0].b64_json).format == "JPEG"
-    assert reply.notices == []
-    reply = served.openai.images.generate(prompt="a cat", size="70x64", extra_body={"circular": True, "steps": 1})
-    assert "resampling" in reply.notices[0]
-
-
-def test_openai_edits(served, exact):
-    first, second, settings = photo(80, 64), photo(64, 64, 1), {"seed": 1, "steps": 1}
-    uploads = [("a.png", png(first)), ("b.png", png(second))]
-    white = Image.new("L", first.size)
-    white.paste(255, (0, 0, 40, 64))
-    clear = Image.merge("LA", [white, white.point(lambda level: 255 - level)])
-    for sent, extra, meant in (
-        ({"image": uploads[0]}, {}, {"inputs": [first]}),
-        ({"image": uploads}, {}, {"inputs": [first, second]}),
-        ({"image": uploads[0]}, {"strength": 0.5}, {"init": first, "strength": 0.5}),
-        ({"image": uploads, "mask": png(clear)}, {}, {"init": first, "inputs": [second], "mask": white}),
-    ):
-        reply = served.openai.images.edit(prompt="a cat", extra_body=settings | extra, **sent)
-        assert same(reply.data[0].b64_json, exact.generate(Request("a cat", **settings, **meant)))
-    with pytest.raises(openai.BadRequestError, match="no transparent part"):
-        served.openai.images.edit(prompt="a cat", image=uploads[0], mask=png(white))
-    with pytest.raises(openai.UnprocessableEntityError, match=r"notes\.txt is not a picture"):
-        served.openai.images.edit(prompt="a cat", image=("notes.txt", b"hello"))
-
-
 @pytest.mark.parametrize(
     ("route", "body", "status", "words"),
     [
-        ("/v1/images/generations", {"prompt": "a", "model": "klein-9b"}, 404, "runs small"),
-        ("/v1/images/generations", {"prompt": "a", "response_format": "url"}, 400, "use b64_json"),
+        ("/v1/images/generations", {"prompt": "a", "model": "klein-9b"}, 404, "--alias"),
+        ("/v1/images/generations", {"prompt": "a", "response_format": "url"}, 400, "to b64_json"),
         ("/v1/images/generations", {"prompt": "a", "background": "transparent"}, 400, "background"),
-        ("/v1/images/generations", {"prompt": "a", "stream": True}, 400, "stream"),
+        ("/v1/images/generations", {"prompt": "a", "partial_images": 1}, 400, "stream"),
+        ("/v1/images/generations", {"prompt": "a", "cirular": True}, 400, "the nearest is circular"),
+        ("/v1/images/generations", {"prompt": "a", "size": "64x64", "width": 80}, 400, "keep one"),
+        ("/v1/images/generations", {"prompt": "a", "output_compression": 101}, 400, "0 to 100"),
         ("/v1/images/generations", {"prompt": "a", "n": 11}, 400, "1 to 10"),
         ("/v1/images/generations", {"prompt": "a", "seed": 1.024}, 400, "whole number"),
         ("/v1/images/generations", {"prompt": "a", "seed": "1,024"}, 400, "whole number"),
@@ -171,7 +90,11 @@ def test_openai_edits(served, exact):
         ("/iris/generate", {"init": "x.png"}, 400, "can't name a file"),
         ("/iris/generate", {"inputs": [{"name": "x.png"}]}, 400, "can't name a file"),
         ("/iris/generate", {"init": wire.wrap("x.png", b"")}, 422, "x.png is not a picture"),
-        ("/iris/generate", {"model": "klein-9b"}, 400, "isn't a setting"),
+        ("/iris/generate", {"model": "klein-9b"}, 404, "runs small"),
+        ("/iris/generate", {"vae": "x.png"}, 400, "isn't a setting"),
+        ("/iris/generate", {"lora": ["x.png"]}, 422, "--model-path"),
+        ("/iris/generate", {"next": [1]}, 400, "next"),
+        ("/iris/generate", None, 405, "Not Allowed"),
         ("/iris/generate", {"negative_prompt": "a dog"}, 400, "--guidance"),
         ("/iris/generate", {"prompt": "\ud800"}, 400, "Unicode"),
         ("/iris/generate", {"format": "../x"}, 400, "format"),
@@ -189,8 +112,8 @@ def test_bad_requests_get_a_reason(served, route, body, status, words):
 
 def test_a_body_past_the_limit_is_refused(served, monkeypatch, iris):
     assert served.ask("/iris/generate", b"", **{"Content-Length": MAX_BODY + 1})[0] == 413
-    for module in (middleware, client):
-        monkeypatch.setattr(module, "MAX_BODY", 1000)
+    monkeypatch.setattr(served.middleware.access, "max_body", 1000)
+    monkeypatch.setattr(client, "Endpoint", partial(endpoint.Endpoint, max_body=1000))
     assert served.ask("/iris/generate", iter([b" " * 600] * 2))[0] == 413
     photo(64, 64).save("x.png")
     iris("-p", "a cat", "-i", "x.png", "--server", served.url).refused(1, "x.png", "scale them down")
@@ -212,7 +135,7 @@ def test_metadata_by_request_and_by_default(served, small):
         return b"a cat" in base64.b64decode(server.ask("/iris/generate", QUICK | fields)[1][-1]["data"])
 
     assert (has_prompt(served), has_prompt(served, metadata="mark")) == (True, False)
-    with closing(Served(ModelSettings(str(small)), "", metadata="none")) as discreet:
+    with closing(Served(ModelSettings(str(small)), metadata="none")) as discreet:
         assert (has_prompt(discreet), has_prompt(discreet, metadata="all")) == (False, True)
 
 
@@ -234,11 +157,32 @@ def test_web_pages_are_refused(served):
         assert served.ask("/v1/models", Host=host)[0] == 200
 
 
+def test_a_named_web_page_may_call(small):
+    sites = [_origin(url) for url in ("HTTPS://Page.test:443/app/", "http://localhost:3000")]
+    assert sites == ["https://page.test", "http://localhost:3000"]
+    asks = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    with closing(Served(ModelSettings(str(small)), "sesame", origins=sites)) as guarded:
+
+        def answer(site, **more):
+            with guarded.open("/v1/images/generations", QUICK, Origin=site, **more) as response:
+                return response.status, response.getheader("Access-Control-Allow-Origin")
+
+        assert answer(sites[0], method="OPTIONS", **asks) == (200, sites[0])
+        assert answer(sites[0], Authorization="Bearer sesame") == (200, sites[0])
+        assert answer(sites[1]) == (401, sites[1])  # so that the page can read why
+        for other in ("https://page.test.other.test", "http://page.test", "null"):
+            assert answer(other, method="OPTIONS", **asks) == (400, None)
+            assert answer(other, Authorization="Bearer sesame") == (403, None)
+
+
 def test_the_key(served, iris, monkeypatch):
-    monkeypatch.setattr(served.middleware, "key", "sesame")
+    monkeypatch.setattr(served.middleware.access, "key", "sesame")
     with pytest.raises(openai.AuthenticationError):
         served.openai.models.list()
     assert served.ask("/iris", Host="gpu.test", Authorization="Bearer sesame")[0] == 200
+    for pair, status in ((b"me:sesame", 200), (b":sesame", 200), (b"sesame", 200), (b"sesame:x", 401), (b"", 401)):
+        assert served.ask("/sdapi/v1/options", Authorization=b"Basic " + base64.b64encode(pair))[0] == status
+    assert served.ask("/iris", Authorization="Basic sésame")[0] == 401
     iris("-p", "a cat", "--server", served.url).refused(1, "IRIS_API_KEY")
     monkeypatch.setenv("IRIS_API_KEY", "sesame")
     assert iris("-p", "a cat", "-s", 1, "--server", served.url).status == 0
@@ -249,8 +193,8 @@ def test_what_stops_a_server_from_starting(served, iris, monkeypatch):
     iris("serve", "--port", 65536).refused(2, "--port")
     monkeypatch.delattr(socket, "create_server")  # so that not even a faulty guard could open the port
     iris("serve", "--host", "0.0.0.0").refused(2, "IRIS_API_KEY")
-    monkeypatch.setattr(extras, "find_spec", lambda name: None)
-    iris("serve").refused(1, "pip install", ".[serve]")
+    for site in ("*", "null", "page.test", "https://*.page.test"):
+        iris("serve", "--allow-origin", site).refused(2, "--allow-origin")
 
 
 def test_a_full_queue_and_clients_that_leave(served, monkeypatch):
@@ -272,9 +216,47 @@ def test_a_full_queue_and_clients_that_leave(served, monkeypatch):
     assert served.ask("/iris/generate", QUICK)[1][-1]["event"] == "image"
 
 
+def test_slow_checks_hold_up_nobody_else(served, exact, monkeypatch):
+    begun, release, describe = threading.Semaphore(0), threading.Event(), type(exact).describe
+
+    def slow(*arguments):
+        begun.release()
+        assert release.wait(120)
+        return describe(*arguments)
+
+    monkeypatch.setattr(type(exact), "describe", slow)
+    with ExitStack() as clients:
+        clients.callback(release.set)
+        for _ in range(4):
+            clients.enter_context(served.send("/iris/resolve", QUICK))
+            assert begun.acquire(timeout=120)
+        assert served.json("/iris/generate", QUICK)["event"] == "image"
+
+
+def test_resolving_decodes_no_picture(served, monkeypatch):
+    body = {"prompt": "a", "inputs": [wire.wrap("a.png", png(photo(96, 64)))] * 4}
+    monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: 1 / 0)
+    assert served.json("/iris/resolve", body)["settings"]["width"] == 96
+
+
+def test_requests_in_hand_at_shutdown_get_a_reason(small, monkeypatch):
+    monkeypatch.setattr(serving, "GRACE_SECONDS", 0)
+    with closing(Served(ModelSettings(str(small)))) as stopping, ExitStack() as clients:
+        running = clients.enter_context(stopping.open("/iris/generate", ENDLESS))
+        routes = "/v1/images/generations", "/sdapi/v1/txt2img"
+        waiting = [clients.enter_context(stopping.send(route, QUICK)) for route in routes]
+        until(lambda: len(stopping.queue.jobs) == 3)
+        waiting.append(clients.enter_context(stopping.send(routes[0], b"{", **{"Content-Length": 9})))
+        stopping.settle(4)
+        stopping.server.should_exit = True
+        for response in (each.getresponse() for each in waiting):
+            assert (response.status, "is stopping" in json.load(response)["error"]["message"]) == (503, True)
+        assert json.loads(running.readlines()[-1])["status"] == 503
+
+
 def test_the_command_waits_for_a_place(served, iris, monkeypatch):
     monkeypatch.setattr(middleware, "PLACES", 0)
-    monkeypatch.setattr(client, "sleep", lambda _: monkeypatch.setattr(middleware, "PLACES", 16))
+    monkeypatch.setattr(endpoint, "sleep", lambda _: monkeypatch.setattr(middleware, "PLACES", 16))
     done = iris("-p", "a cat", "-s", 1, "--server", served.url)
     assert (done.status, done.err.count("queue is full")) == (0, 1)
 
@@ -341,11 +323,19 @@ def test_a_batch_and_its_resumption(both, iris, served):
     iris("-f", "x.csv", "--server", served.url).refused(2, "line 3", "--guidance")
 
 
+def test_a_batch_names_the_prompts_that_follow(iris, served, exact, monkeypatch):
+    told = []
+    monkeypatch.setattr(type(exact), "anticipate", lambda _, coming: told.append([each.prompt for each in coming]))
+    Path("x.txt").write_text("a\nb\nc\n")
+    assert iris("-f", "x.txt", "-s", 1, "--server", served.url).status == 0
+    assert told == [["b", "c"], ["c"], []]
+
+
 def test_a_server_with_a_lora(iris, small):
     foreign.write(kohya_names(factors(foreign.read(small, "transformer"))), "style.safetensors")
     flags = "-p", "a cat", "-s", 1, "-S", 1, "--lora"
     assert iris(*flags, "style.safetensors:0.5", "-o", "here.png").status == 0
-    with closing(Served(ModelSettings(lora=("style.safetensors:0.5",)), "")) as styled:
+    with closing(Served(ModelSettings(lora=("style.safetensors:0.5",)))) as styled:
         assert iris(*flags, "./style.safetensors:0.5", "--server", styled.url, "-o", "there.png").status == 0
         iris(*flags, "style.safetensors:2", "--server", styled.url).refused(2, "--lora", ":0.5, not")
         if sys.platform != "win32":  # it lets nobody move a mapped file
@@ -357,7 +347,7 @@ def test_a_server_with_a_lora(iris, small):
 SETUPS = "-d demo,--dtype bf16,--backend torch,--quantize int8,--no-mmap,--lora a,--text-encoder a,--max-memory 1.5"
 
 
-@pytest.mark.parametrize("flags", SETUPS.split(","))
+@pytest.mark.parametrize("flags", [*SETUPS.split(","), "--strict"])
 def test_a_setup_flag_must_match_the_server(iris, served, flags):
     iris("-p", "a cat", "--server", served.url, *flags.split()).refused(2, "not " + flags.replace("-d ", "--model "))
 
@@ -381,7 +371,7 @@ def test_the_client_imports_nothing_slow(served):
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert (done.returncode, pixels("x.png").shape) == (0, (64, 64, 3))
     assert "click" in imported
-    assert not imported & {"torch", "numpy", "PIL", "huggingface_hub", "fastapi"}
+    assert not imported & {"torch", "numpy", "PIL", "huggingface_hub", "starlette", "psutil", "filelock"}
 
 
 VALUES = st.recursive(
@@ -389,15 +379,14 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["name", "data"]), inner),
     max_leaves=4,
 )
-NAMES = [*SETTINGS, *fields.HARMLESS, "n", "size", "model", "output_format"]
 
 
-@given(st.dictionaries(st.sampled_from(NAMES), VALUES, max_size=2), st.binary(max_size=20))
+@given(st.dictionaries(st.sampled_from(openai_fields.NAMES), VALUES, max_size=2), st.binary(max_size=20))
 def test_any_body_gives_a_request_or_a_message(body, noise):
     body = json.dumps({"prompt": "a"} | body).encode()
-    for data, translate in ((body, dict), (body, lambda body: fields.read(body, "m").wire_request), (noise, dict)):
+    for data, translate in ((body, dict), (body, lambda body: openai_fields.read(body).wire_request), (noise, dict)):
         try:
-            request = wire.unpack(translate(routes.read_json(data)))
+            request = wire.unpack(translate(bodies.read_json(data)))
         except (IrisError, HTTPException) as error:
             assert str(error).isprintable()
         else:
@@ -429,6 +418,7 @@ def test_a_request_survives_its_journey(prompt, seed, guidance, files):
         assert [file.data for file in arrived.inputs] == files
 
 
+@pytest.mark.slow
 def test_mixed_requests_from_eight_clients(served):
     def kept():
         served.settle()
@@ -439,18 +429,6 @@ def test_mixed_requests_from_eight_clients(served):
     before = kept()
     assert len(soak(served.url, 36)) == 12
     assert kept() <= before + 8  # what the threads last worked on may linger; a leak would hold 50 and more
-
-
-@pytest.mark.slow
-def test_500_requests_leave_memory_flat(small, exact, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
-    with server(str(small)) as (url, pid):
-        process = psutil.Process(pid)
-        soak(url, 100)
-        memory, files = process.memory_info().rss, process.num_fds()
-        assert soak(url, 400, 100).total() == 400
-        assert process.memory_info().rss < 1.1 * memory
-        assert process.num_fds() <= files + 8  # the last connections may still be closing
 
 
 @pytest.mark.slow
@@ -466,7 +444,7 @@ def test_the_command_serves_until_interrupted(small, exact):
             with subprocess.Popen(endless, stderr=subprocess.PIPE, text=True, env=environment()) as cut_off:
                 cut_off.stderr.readline()
                 process.send_signal(signal.SIGINT)
-                assert "no answer from" in cut_off.stderr.read()
+                assert "the server is stopping" in cut_off.stderr.read()
             log = process.communicate(timeout=120)[1]
         finally:
             process.kill()

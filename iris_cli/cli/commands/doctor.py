@@ -9,6 +9,7 @@ import click
 from iris_cli import __version__
 from iris_cli.cache import cache_folder
 from iris_cli.errors import IrisError
+from iris_cli.text import printable
 
 if TYPE_CHECKING:
     from iris_cli.kernels.contract import Ops
@@ -23,9 +24,11 @@ def doctor(benchmark: bool) -> int:
     from iris_cli.kernels import backends
     from iris_cli.kernels.backends.vulkan import adapters
     from iris_cli.kernels.runtime import host_memory
+    from iris_cli.server import keep_warm
 
     print(f"iris {__version__}, torch {torch.__version__}, Python {platform.python_version()}, {platform.platform()}")
-    print(f"kernel cache: {cache_folder()}\n\ndevices")
+    print(f"kernel cache: {cache_folder()}")
+    print(f"kept warm: {printable(keep_warm.status() or 'nothing')}\n\ndevices")
     memory = _free_of(*host_memory.available_and_total())
     name, vectors = torch.cpu.get_capabilities().get("cpu_name", ""), torch.backends.cpu.get_cpu_capability()
     print(f"  cpu     {name}, {torch.get_num_threads()} threads, {vectors}, {memory}")
