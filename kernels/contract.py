@@ -138,8 +138,8 @@ class Ops(ABC):
     def footprint(self, weight: Weight, *, lossy: bool = False) -> int:
         """The bytes that `place` would take of the device's memory."""
 
-    def place_lora(self, lora: Lora) -> Lora:
-        return lora.folded().map(self.upload)
+    @abstractmethod
+    def place_lora(self, lora: Lora) -> Lora: ...
 
     def place_patch(self, patch: Patch) -> Patch:
         vector, bias = (None if each is None else self.upload(each[None], F32) for each in (patch.vector, patch.bias))

@@ -25,6 +25,7 @@ import numpy as np
 import torch
 from measure import psnr
 from random_model import load_diffusers
+from safetensors.torch import save_file
 
 from iris_cli import Pipeline, Request
 from iris_cli.engine.timeline import Timeline
@@ -33,7 +34,7 @@ from iris_cli.kernels.contract import FLAT, Ops
 from iris_cli.models.vae import tiling
 from iris_cli.models.vae.flux import FluxVae
 
-GPU_PARTS = ("scaling", "tiling", "command", "batch", "warm", "fidelity")
+GPU_PARTS = ("scaling", "tiling", "command", "batch", "lora", "warm", "fidelity")
 FAMILIES = ("zimage", "flux3")
 SEEDS = itertools.count()
 SCRIPT = """
@@ -167,6 +168,34 @@ class Benchmark:
         compare("64 prompts to PNG files", last - first, 64 * timed(with_iris(self.iris, 1024)), "warm x 64")
         means = {name: statistics.mean(line["seconds"][name] for line in lines[1:]) for name in lines[-1]["seconds"]}
         report("  for each image", " ".join(f"{name} {1000 * value:.1f}" for name, value in means.items()))
+
+    def lora(self) -> None:
+        """Two files of rank 32 for every matrix of the blocks. Images that alternate them, against those that don't."""
+        pipeline = self.iris if torch.cuda.is_available() else Pipeline(self.folder)
+        taken, side = pipeline._model.parts["transformer"].taken, min(512, pipeline._model.size)
+        shapes = {name: each.shape for name, each in taken.items() if each.ndim == 2 and "blocks." in name}
+        with tempfile.TemporaryDirectory() as scratch:
+            first, second = paths = [f"{scratch}/{name}.safetensors" for name in "ab"]
+            for path in paths:
+                tensors = {}
+                for name, (rows, cols) in shapes.items():
+                    tensors[name.replace(".weight", ".lora_A.weight")] = torch.randn(32, cols).bfloat16() / cols**0.5
+                    tensors[name.replace(".weight", ".lora_B.weight")] = torch.randn(rows, 32).bfloat16() / 100
+                save_file(tensors, path)
+
+            def taking_turns(*names: str) -> Callable[[], Any]:
+                turns = itertools.cycle(names)
+                return lambda: pipeline.generate(Request(fresh()[0], width=side, height=side, lora=[next(turns)]))
+
+            without, unseen = timed(with_iris(pipeline, side)), timed(taking_turns(first), 1, 0)
+            steady = timed(taking_turns(first))
+            compare(f"{side} px, with a LoRA of {Path(first).stat().st_size / 1e6:.0f} MB", steady, without, "without")
+            for label, seconds in (
+                ("a file's first use", unseen),
+                ("changing the file", timed(taking_turns(first, second))),
+                ("changing the scale", timed(taking_turns(f"{first}:0.5", f"{first}:0.8"))),
+            ):
+                report(f"  {label} adds", f"{1000 * (seconds - steady):9.1f} ms")
 
     def warm(self) -> None:
         peer, fp8 = (

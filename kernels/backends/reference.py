@@ -14,7 +14,7 @@ from iris_cli.kernels.contract import F32, FLAT, Operand, Ops, Packed, Scaled, T
 from iris_cli.kernels.quant.quantize import quantize_rows
 from iris_cli.kernels.runtime import xoshiro
 from iris_cli.kernels.runtime.device import SLAB, TorchDevice
-from iris_cli.kernels.weights import Matrix
+from iris_cli.kernels.weights import Lora, Matrix
 
 GPU_SLAB = 48 << 20  # elements of a weight converted at a time, where each slab is a matmul that must fill a GPU
 
@@ -52,6 +52,10 @@ class TorchOps(Ops):
             scaled = self._quantize_weight(fused)
             return Weight((scaled.data,), bias, scaled.scales, loras)
         return Weight((fused,), bias, None, loras)
+
+    def place_lora(self, lora: Lora) -> Lora:
+        """The device applies the scale, so that the host has only to copy."""
+        return lora.map(self._as_stored).folded().map(lambda each: each.to(self.dtype, copy=self.device.type == "cpu"))
 
     def _quantizes(self, weight: Weight, lossy: bool) -> bool:
         return bool(lossy and self.quantize and weight.bias is None)  # layers with a bias are small and sensitive

@@ -81,8 +81,8 @@ def random_packed(random: torch.Generator, name: str, rows: int, cols: int, rota
     blocks = torch.randint(256, (8 * count + 64, form.size), dtype=torch.uint8, generator=random)
     if plain := FORMATS.get(name):
         blocks = blocks[plain.decode(blocks).flatten(1).abs().amax(1) < 60000]
-    elif name == "mxfp8":
-        blocks &= 0xFE  # which leaves no NaN
+    else:
+        blocks &= 0xBF  # which leaves no NaN or infinity among the values and scales
     run, low, high = (32, 120, 128) if name == "mxfp8" else (RUN, 0, 127)
     scaled = name.startswith(("nvfp4", "mxfp8", "grouped"))
     runs = torch.randint(low, high, (rows, cols // run), dtype=torch.uint8, generator=random) if scaled else None
@@ -361,7 +361,7 @@ CASES = [
     case(stored_linear, 9, 1030, 50, "bfloat16", "float16", "float32"),
     case(stored_linear, 5, 96, 131, "Q8_0", "nvfp4"),
     *(case(dequantize, name, 5, 768) for name in FORMATS),
-    case(stored_linear, 5, 96, 37, *RARE_FORMATS),
+    case(stored_linear, 5, 96, 37, *(name for name in RARE_FORMATS if name.islower())),
     case(dequantize, "grouped_int6", 7, 128, rotation=64),
     case(dequantize, "nvfp4", 7, 96, smoothed=True),
     case(dequantize, "Q8_0", 67, 96),

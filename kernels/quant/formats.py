@@ -12,73 +12,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from iris_cli.kernels.quant import blocks
+from iris_cli.kernels.quant.blocks import (
+    FP4_LEVELS,
+    IQ4_LEVELS,
+    bits,
+    fields,
+    five_bits,
+    fp8,
+    half,
+    look_up,
+    pick,
+    times,
+)
+
 BY_ROW = ("data", "scales", "run_scales")  # the tensors of a `Packed` that have a row for each of its own
 RUN = 16  # a packed matrix's width is a multiple of this, and such a run of values has one scale in every format
-IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-FP4_LEVELS = tuple(sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
-
-
-def _bits(data: Tensor, width: int, run: int) -> Tensor:
-    """Fields of `width` bits: the lowest of each of `run` bytes, then their next ones, and so on to the next run."""
-    shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=data.device)[:, None]
-    shifted: Tensor = data.unflatten(1, (-1, 1, run)) >> shifts
-    return shifted.bitwise_and(2**width - 1).flatten(1).float()
-
-
-def _half(block: Tensor, at: int) -> Tensor:
-    return block[:, at : at + 2].clone(memory_format=torch.contiguous_format).view(torch.float16).float()
-
-
-def _times(codes: Tensor, scales: Tensor, offsets: Tensor | None = None) -> Tensor:
-    """Each scale and offset serves an equal share of a block's codes."""
-    values: Tensor = codes.unflatten(1, (scales.shape[1], -1)) * scales[..., None]
-    return values if offsets is None else values + offsets[..., None]
-
-
-def _look_up(levels: tuple[float, ...], codes: Tensor) -> Tensor:
-    return torch.tensor(levels, dtype=torch.float32, device=codes.device)[codes.long()]
-
-
-def _five_bits(block: Tensor) -> Tensor:
-    return _bits(block[:, -16:], 4, 16) + 16 * _bits(block[:, -20:-16], 1, 1)
-
-
-def _q2_k(b: Tensor) -> Tensor:
-    return _times(_bits(b[:, 16:80], 2, 32), _half(b, 80) * (b[:, :16] & 15), -_half(b, 82) * (b[:, :16] >> 4))
-
-
-def _q3_k(b: Tensor) -> Tensor:
-    scales = _bits(b[:, 96:104], 4, 8) + 16 * _bits(b[:, 104:108], 2, 4) - 32
-    return _times(_bits(b[:, 32:96], 2, 32) + 4 * _bits(b[:, :32], 1, 32) - 4, _half(b, 108) * scales)
-
-
-def _q45_k(b: Tensor) -> Tensor:
-    codes = _bits(b[:, -128:], 4, 32) + (16 * _bits(b[:, 16:48], 1, 32) if b.shape[1] == 176 else 0)
-    scales, offsets = (
-        torch.cat([first & 63, rest | first >> 6 << 4], 1)
-        for first, rest in ((b[:, 4:8], b[:, 12:16] & 15), (b[:, 8:12], b[:, 12:16] >> 4))
-    )
-    return _times(codes, _half(b, 0) * scales, -_half(b, 2) * offsets)
-
-
-def _q6_k(b: Tensor) -> Tensor:
-    codes = _bits(b[:, :128], 4, 64) + 16 * _bits(b[:, 128:192], 2, 32) - 32
-    return _times(codes, _half(b, 208) * b[:, 192:208].view(torch.int8))
-
-
-def _iq4_xs(b: Tensor) -> Tensor:
-    scales = _bits(b[:, 4:8], 4, 1) + 16 * _bits(b[:, 2:4], 2, 1) - 32
-    return _times(_look_up(IQ4_LEVELS, _bits(b[:, 8:], 4, 16)), _half(b, 0) * scales)
-
-
-def _fp8(data: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> Tensor:
-    """By table, since not every device has these types."""
-    return _byte_values(dtype, data.device)[data.long()]
-
-
-@cache
-def _byte_values(dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.arange(256, dtype=torch.uint8).view(dtype).float().to(device)
 
 
 class Format(NamedTuple):
@@ -89,22 +38,22 @@ class Format(NamedTuple):
 
 # In the order of `Format` in native/formats.h. The names in capitals are GGUF's.
 FORMATS = {
-    "e4m3": Format(RUN, RUN, _fp8),
-    "e5m2": Format(RUN, RUN, lambda b: _fp8(b, torch.float8_e5m2)),
+    "e4m3": Format(RUN, RUN, fp8),
+    "e5m2": Format(RUN, RUN, lambda b: fp8(b, torch.float8_e5m2)),
     "int8": Format(RUN, RUN, lambda b: b.view(torch.int8).float()),
-    "nvfp4": Format(16, 8, lambda b: _look_up(FP4_LEVELS, torch.stack([b >> 4, b & 15], 2))),
-    "Q8_0": Format(32, 34, lambda b: _half(b, 0) * b[:, 2:].view(torch.int8)),
-    "Q4_0": Format(32, 18, lambda b: _half(b, 0) * (_bits(b[:, 2:], 4, 16) - 8)),
-    "Q4_1": Format(32, 20, lambda b: _half(b, 0) * _bits(b[:, 4:], 4, 16) + _half(b, 2)),
-    "Q5_0": Format(32, 22, lambda b: _half(b, 0) * (_five_bits(b) - 16)),
-    "Q5_1": Format(32, 24, lambda b: _half(b, 0) * _five_bits(b) + _half(b, 2)),
-    "Q2_K": Format(256, 84, _q2_k),
-    "Q3_K": Format(256, 110, _q3_k),
-    "Q4_K": Format(256, 144, _q45_k),
-    "Q5_K": Format(256, 176, _q45_k),
-    "Q6_K": Format(256, 210, _q6_k),
-    "IQ4_NL": Format(32, 18, lambda b: _half(b, 0) * _look_up(IQ4_LEVELS, _bits(b[:, 2:], 4, 16))),
-    "IQ4_XS": Format(256, 136, _iq4_xs),
+    "nvfp4": Format(16, 8, lambda b: look_up(FP4_LEVELS, torch.stack([b >> 4, b & 15], 2))),
+    "Q8_0": Format(32, 34, lambda b: half(b, 0) * b[:, 2:].view(torch.int8)),
+    "Q4_0": Format(32, 18, lambda b: half(b, 0) * (bits(b[:, 2:], 4, 16) - 8)),
+    "Q4_1": Format(32, 20, lambda b: half(b, 0) * bits(b[:, 4:], 4, 16) + half(b, 2)),
+    "Q5_0": Format(32, 22, lambda b: half(b, 0) * (five_bits(b) - 16)),
+    "Q5_1": Format(32, 24, lambda b: half(b, 0) * five_bits(b) + half(b, 2)),
+    "Q2_K": Format(256, 84, blocks.q2_k),
+    "Q3_K": Format(256, 110, blocks.q3_k),
+    "Q4_K": Format(256, 144, blocks.q45_k),
+    "Q5_K": Format(256, 176, blocks.q45_k),
+    "Q6_K": Format(256, 210, blocks.q6_k),
+    "IQ4_NL": Format(32, 18, lambda b: half(b, 0) * look_up(IQ4_LEVELS, bits(b[:, 2:], 4, 16))),
+    "IQ4_XS": Format(256, 136, blocks.iq4_xs),
 }
 
 
@@ -185,7 +134,7 @@ class Packed:
             return self.common().float()
         values = form.decode(self.data.reshape(-1, form.size)).reshape(self.shape)
         if self.run_scales is not None:
-            values = _times(values, _fp8(self.run_scales)).flatten(1)
+            values = times(values, fp8(self.run_scales)).flatten(1)
         return self._finish(values)
 
     def _finish(self, values: Tensor) -> Tensor:
@@ -207,39 +156,43 @@ class RareFormat(NamedTuple):
     on_host: bool = False  # the decoder isn't torch's, so it runs once, as the weight is placed
 
 
-def _fields(data: Tensor, width: int) -> Tensor:
-    """Each byte's fields of `width` bits side by side, the lowest first."""
-    return torch.stack([data >> shift & 2**width - 1 for shift in range(0, 8, width)], 2).flatten(1)
-
-
 def _as_int8(packed: Packed, values: Tensor) -> Packed:
     return replace(packed, format="int8", data=values.to(torch.int8).view(torch.uint8), run_scales=None, levels=None)
 
 
-def _grouped(packed: Packed, bits: int) -> Packed:
+def _grouped(packed: Packed, width: int) -> Packed:
     """A code's level, times its group's scale, rounds to an int8. Six bits are all the nibbles, then the top pairs."""
     assert packed.levels is not None and packed.run_scales is not None
     nibbles = packed.shape[1] // 2
-    codes = _fields(packed.data[:, :nibbles], 4)
-    if bits == 6:
-        codes |= _fields(packed.data[:, nibbles:], 2) << 4
-    runs = _fp8(packed.run_scales) if packed.run_scales.itemsize == 1 else packed.run_scales.float()
-    return _as_int8(packed, _times(packed.levels[0][codes.long()], runs).flatten(1).round_().clamp_(-127, 127))
+    codes = fields(packed.data[:, :nibbles], 4)
+    if width == 6:
+        codes |= fields(packed.data[:, nibbles:], 2) << 4
+    runs = fp8(packed.run_scales) if packed.run_scales.itemsize == 1 else packed.run_scales.float()
+    return _as_int8(packed, times(pick(packed.levels[0], codes), runs).flatten(1).round_().clamp_(-127, 127))
 
 
 def _mxfp8(packed: Packed) -> Tensor:
     """Each run's scale is a power of two, so bf16 holds the products exactly."""
     assert packed.run_scales is not None
     powers = (packed.run_scales.int() << 23).view(torch.float32)
-    return _times(_fp8(packed.data), powers).flatten(1).bfloat16()
+    return times(fp8(packed.data), powers).flatten(1).bfloat16()
+
+
+def _in_blocks(size: int, decode: Callable[[Tensor], Tensor]) -> RareFormat:
+    return RareFormat(256, size, lambda packed: decode(packed.data.reshape(-1, size)).reshape(packed.shape))
 
 
 RARE_FORMATS = {
     "mxfp8": RareFormat(32, 32, _mxfp8),
-    "int4": RareFormat(RUN, 8, lambda p: _as_int8(p, (_fields(p.data, 4) ^ 8).view(torch.int8) - 8)),
-    "grouped_int4": RareFormat(RUN, 8, partial(_grouped, bits=4)),
-    "grouped_int6": RareFormat(RUN, 12, partial(_grouped, bits=6)),
+    "int4": RareFormat(RUN, 8, lambda p: _as_int8(p, (fields(p.data, 4) ^ 8).view(torch.int8) - 8)),
+    "grouped_int4": RareFormat(RUN, 8, partial(_grouped, width=4)),
+    "grouped_int6": RareFormat(RUN, 12, partial(_grouped, width=6)),
     "nvfp4_modelopt": RareFormat(RUN, 8, lambda p: replace(p, format="nvfp4", data=p.data << 4 | p.data >> 4)),
+    "IQ2_XXS": _in_blocks(66, blocks.iq2_xxs),
+    "IQ2_XS": _in_blocks(74, blocks.iq2_xs),
+    "IQ2_S": _in_blocks(82, blocks.iq2_s),
+    "IQ3_XXS": _in_blocks(98, blocks.iq3_xxs),
+    "IQ3_S": _in_blocks(110, blocks.iq3_s),
 }
 
 

@@ -7,6 +7,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from iris_cli.errors import IrisError
 from iris_cli.kernels.contract import Packed, Tensor
 from iris_cli.kernels.weights import Loha, Lokr, Lora
@@ -30,6 +32,7 @@ ROLES = {
 }
 KEY = re.compile(r"(?P<module>.+?)(?:\.|_(?=lora\.))(?:" + "|".join(f"(?P<{k}>{v})" for k, v in ROLES.items()) + ")")
 TEXT = "text_encoder."  # before its modules and its settings, in the files of diffusers
+HALVES = (torch.bfloat16, torch.float16)
 COPIED = 1 << 30  # bytes of a file up to which it is copied into memory, and then is free to be replaced
 REMEDY = "use a LoRA, LoKr, LoHa or DoRA made for this model"
 
@@ -66,7 +69,7 @@ class LoraFile:
                 raise self.fault(f"it holds several adapters for {match['module']}", "save each to a file of its own")
             if not is_finite(tensor):
                 raise self.fault(f"the tensor {name} is damaged, with NaN or infinity in it", "use another checkpoint")
-            own[role] = tensor if isinstance(tensor, Tensor) and tensor.is_floating_point() else tensor.float()
+            own[role] = tensor if isinstance(tensor, Tensor) and tensor.dtype in HALVES else tensor.float()
         self.adapters = {module: self._adapter(module, own) for module, own in modules.items()}
 
     def fault(self, fault: str, remedy: str = REMEDY) -> IrisError:

@@ -24,7 +24,7 @@ WRAPPER = re.compile(
     r"(?<![^_])(orig_mod(ule)?|(checkpoint|fsdp)_wrapped_module|module|checkpoint|base_layer|processor|(weight|scale)$)"
     r"(?![^_])"
 )
-SLAB = 1 << 20  # elements of a weight that a DoRA's norms are taken over at a time
+SLAB = 1 << 18  # elements of a weight that a DoRA's norms are taken over at a time
 Shares = tuple[tuple[str, int], ...]  # as in a `KeyMap`
 
 
@@ -41,7 +41,7 @@ class LoraTargets:
         """`unread` are the beginnings of the names of modules that have no part in an image."""
         self.biases = {name.removesuffix(".bias") for name in tensors if name.endswith(".bias")}
         self.weights = {
-            name.removesuffix(".weight"): tensor if name.endswith(".weight") else tensor[0]  # a pad token is a vector
+            name.removesuffix(".weight"): tensor if name.endswith(".weight") else tensor.float()[0]  # a pad token
             for name, tensor in tensors.items()
             if not name.endswith(".bias")
         }
@@ -101,7 +101,7 @@ class LoraTargets:
         if bias is not None and shares[0][0] not in self.biases:
             raise file.fault(f"the key {module} changes a bias that the model doesn't have")
         for has, wanted in (
-            (lora and lora.shape, shape),
+            (None if lora is None else lora.shape, shape),
             (None if diff is None else diff.shape if len(shape) > 1 else (diff.numel(),), shape),
             (None if bias is None else bias.shape, shape[:1]),
         ):
@@ -135,14 +135,14 @@ class LoraTargets:
 
 
 def _dora_factors(adapter: Adapter, parts: Sequence[Matrix]) -> Tensor:
-    """Its magnitudes over the norms of the adapted weight. The sums are f64, so no order of adding shows in them."""
+    """Its magnitudes over the norms of the adapted weight."""
     lora, magnitude = adapter.lora, adapter.magnitude
     assert lora is not None and magnitude is not None
     axis, squares, start = 0 if len(magnitude) == 1 else 1, [], 0
     for slab in (slab for part in parts for slab in part.split(max(1, SLAB // lora.shape[1]))):
-        adapted = lora.take(slice(start, start := start + len(slab))).matrix() + slab.float()
-        squares.append(adapted.square_().sum(axis, keepdim=True, dtype=torch.float64))
-    norms = (torch.cat(squares) if axis else torch.cat(squares).sum(0, keepdim=True)).sqrt()
+        adapted = lora.take(slice(start, start := start + len(slab))).matrix().add_(slab.float())
+        squares.append(adapted.square_().sum(axis, keepdim=True))
+    norms = (torch.cat(squares) if axis else torch.cat(squares).double().sum(0, keepdim=True)).sqrt()
     return torch.where(norms > 0, magnitude / norms, 1).float()
 
 

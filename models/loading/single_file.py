@@ -53,7 +53,7 @@ def extract(
             path, {name: tuple(each.shape) for name, each in tensors.items()}, stored.metadata, stored.tensors
         )
 
-    others = tuple(found for other in kinds if len(found := other.prefix(stored.tensors) or "") > len(prefix))
+    others = tuple(start for other in kinds if len(start := other.prefix(stored.tensors) or "") > len(prefix))
     names = (name.removeprefix(prefix) for name in stored.tensors if name.startswith(prefix))
     own = {
         name: stored.tensors[prefix + name]

@@ -7,7 +7,8 @@ import torch
 from iris_cli.kernels.backends.vulkan.device import spans
 from iris_cli.kernels.backends.vulkan.fused import FusedOps, each
 from iris_cli.kernels.contract import F32, FLAT, Operand, Packed, Tensor, Weight, Wrap
-from iris_cli.kernels.quant.formats import FORMATS, IQ4_LEVELS, rotation_matrix
+from iris_cli.kernels.quant.blocks import IQ4_LEVELS
+from iris_cli.kernels.quant.formats import FORMATS, rotation_matrix
 from iris_cli.kernels.weights import Lokr, Lora
 
 TILE = 128  # a workgroup's rows and columns, in matmul.wgsl

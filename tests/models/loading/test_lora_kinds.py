@@ -9,11 +9,13 @@ import foreign
 import pytest
 import torch
 from checkpoints import RULES, draw, equivalent, factors, kohya_names
-from helpers import BACKENDS, relative_error
+from helpers import BACKENDS, limits, notices, relative_error
 from measure import psnr
+from toolchains import require
 
 from iris_cli import Pipeline, Request
 from iris_cli.kernels.backends import open_backend
+from iris_cli.kernels.backends.vulkan.adapters import adapters
 from iris_cli.models.families.model import open_model
 from iris_cli.models.loading import lora, lora_file
 
@@ -103,6 +105,31 @@ def test_every_kind_under_the_makers_names(made, family, backend):
     assert psnr(pipeline.generate(CAT).image, want) >= 60 > 40 > psnr(before, want)
     pipeline.set_loras([])
     assert pipeline.generate(CAT).image == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "dtype", "least"), [("vulkan", "f32", 60), ("cpu", "f32", 60), ("cpu", "f16", 45), ("cpu", "bf16", 30)]
+)
+@pytest.mark.parametrize("family", RULES)
+def test_every_kind_over_streamed_blocks_in_rare_formats(made, family, backend, dtype, least):
+    torch.manual_seed(0)
+    folder, rules = made(family)[0], RULES[family]
+    original = foreign.read(folder, "transformer")
+    kinds = ["mxfp8", "w4a4", "codebook", "w6a8", "smoothed"]
+    quantized, values = foreign.quantize_all(foreign.convert(original, rules), kinds)
+    stored, changes = adapted(values, str)
+    want = draw(equivalent(folder, "transformer", foreign.convert_back(plus(values, changes, 0.5), original, rules)))
+    foreign.write(stored, "all")
+    if backend == "vulkan":
+        require(adapters)
+    options = {"transformer": foreign.write(quantized, "q"), "lora": ["all:0.5"], "backend": backend, "dtype": dtype}
+    options |= {"device": "vulkan:0"} if backend == "vulkan" else {"mmap": False}
+    roomy, events = Pipeline(folder, **options), []
+    got = roomy.generate(CAT).image
+    assert psnr(got, want) >= least
+    assert Pipeline(folder, max_memory=limits(roomy)[0], **options).generate(CAT, events.append).image == got
+    assert "transformer's" in notices(events, "plan")[0]
 
 
 @pytest.mark.parametrize("rules", [[], foreign.BFL], ids=["split", "fused"])

@@ -23,7 +23,7 @@ from random_model import SMALL, random_pipeline
 
 from iris_cli import IrisError, Pipeline, Request
 from iris_cli.kernels.backends import open_backend
-from iris_cli.kernels.quant.formats import Packed
+from iris_cli.kernels.quant.formats import RARE_FORMATS, Packed
 from iris_cli.kernels.weights import Weight
 from iris_cli.models.loading import storage
 from iris_cli.text import command_line
@@ -145,7 +145,7 @@ def test_a_rare_format_stays_as_small_as_in_its_file(backend, kind):
     assert part.nbytes <= path.stat().st_size + 4 * len(part)  # with a scale for each row
 
 
-@pytest.mark.parametrize("kind", ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ3_S", "TQ1_0", "TQ2_0", "MXFP4"])
+@pytest.mark.parametrize("kind", ["IQ1_S", "IQ1_M", "TQ1_0", "TQ2_0", "MXFP4"])
 def test_the_other_gguf_types_are_decoded_by_their_package(kind):
     number = gguf.GGMLQuantizationType[kind]
     count, size = gguf.GGML_QUANT_SIZES[number]
@@ -159,7 +159,7 @@ def test_the_other_gguf_types_are_decoded_by_their_package(kind):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("kind", GGUF_TYPES)
+@pytest.mark.parametrize("kind", [*GGUF_TYPES, *filter(str.isupper, RARE_FORMATS)])
 def test_each_gguf_type_against_the_packages_own_dequantiser(backend, kind):
     matrix = torch.randn(7, 768, generator=torch.manual_seed(0))
     want = foreign.write_gguf({"w": matrix}, "w.gguf", lambda *_: kind)["w"]
