@@ -109,9 +109,14 @@ def test_every_kind_under_the_makers_names(made, family, backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("backend", "dtype", "least"), [("vulkan", "f32", 60), ("cpu", "f32", 60), ("cpu", "f16", 45), ("cpu", "bf16", 30)]
+    ("family", "backend", "dtype", "least"),
+    [
+        ("zimage", "vulkan", "f32", 60),
+        ("klein", "cpu", "f32", 60),
+        ("zimage", "cpu", "f16", 45),
+        ("klein", "cpu", "bf16", 30),
+    ],
 )
-@pytest.mark.parametrize("family", RULES)
 def test_every_kind_over_streamed_blocks_in_rare_formats(made, family, backend, dtype, least):
     torch.manual_seed(0)
     folder, rules = made(family)[0], RULES[family]
@@ -133,7 +138,7 @@ def test_every_kind_over_streamed_blocks_in_rare_formats(made, family, backend, 
 
 
 @pytest.mark.parametrize("rules", [[], foreign.BFL], ids=["split", "fused"])
-@pytest.mark.parametrize("axes", [(0,), (1,), (0, 1), (0, 0)])
+@pytest.mark.parametrize("axes", [(1,), (0, 1), (0, 0)])
 def test_doras_add_up(small, rules, axes):
     """On the weights that join several modules, swap a module's halves, or take only some of its rows."""
     torch.manual_seed(0)

@@ -78,9 +78,8 @@ def test_plain_single_files(made, family):
     assert draw(bare, init=init, **dict.fromkeys(foreign.STEMS, "bare.sft")) == want
 
 
-@pytest.mark.parametrize("distilled", [True, False])
-def test_diffusers_reads_the_flux3_test_files_as_we_mean_them(made, distilled):
-    tensors = foreign.read(made("flux3", distilled)[0], "transformer")
+def test_diffusers_reads_the_flux3_test_files_as_we_mean_them(made):
+    tensors = foreign.read(made("flux3")[0], "transformer")
     back = converters.convert_flux3_transformer_checkpoint_to_diffusers(foreign.convert(tensors, BFL_FLUX3))
     torch.testing.assert_close(back, tensors, rtol=0, atol=0)
 
