@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -99,9 +100,9 @@ class Wildcards:
     def _choice_named(self, name: str) -> Choice:
         """A name is only compared with what the folder lists, in any letter case, so `..` or a drive finds nothing."""
         found = [self.folder]
-        for part in re.split(r"[/\\]", name.lower().removesuffix(".txt").replace("[", "[[]") + ".txt"):
+        for part in re.split(r"[/\\]", _folded(name).removesuffix(".txt").replace("[", "[[]") + ".txt"):
             listed = (path for folder in found if folder.is_dir() for path in sorted(folder.iterdir(), key=str))
-            found = [path for path in listed if fnmatchcase(path.name.lower(), part)]
+            found = [path for path in listed if fnmatchcase(_folded(path.name), part) and path.name[0] != "."]
         if not (found := [path for path in found if path.is_file()]):
             remedy = "check the name" if self.folder.is_dir() else "name the folder with --wildcards DIR"
             raise UsageError(rf"there is no {name}.txt in {self.folder} for __{name}__; {remedy}, or write \_ for a _")
@@ -146,6 +147,11 @@ class Wildcards:
             raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
         except OSError as error:
             raise UsageError(f"can't read {path} ({first_line(error)}); check its permissions") from None
+
+
+def _folded(name: str) -> str:
+    """macOS stores an accent apart from its letter."""
+    return unicodedata.normalize("NFC", name).lower()
 
 
 def _weighted(options: list[Template]) -> Choice:

@@ -38,11 +38,13 @@ def outcomes(wildcards, prompt):
         ("a | b } {c ____ <lora:ink__v2__final:1>", {"a | b } {c ____ <lora:ink__v2__final:1>"}),
         ("__Colour__ __sea/big_fish__", {"red cod", "dark blue cod", "light blue cod"}),
         (r"一条__sea\big_fish__", {"一条cod"}),
+        ("__Café__", {"latte"}),
         ("__sea/*__", {"cod", "crab"}),
     ],
 )
 def test_what_a_prompt_can_become(prompt, expected):
     files = {"colour": "red\n__tone__ blue", "tone": "{dark|light}", "sea/big_fish": "cod", "sea/shells": "crab"}
+    files |= {"sea/._shells": b"\xff", "cafe\u0301": "latte"}  # as macOS leaves them
     assert outcomes(folder(**files), prompt) == expected
 
 
