@@ -7,7 +7,6 @@ import click
 
 from iris_cli.cli.config import FLAGS, GROUP, Config, Flags
 from iris_cli.errors import IrisError, UsageError
-from iris_cli.request import SETTINGS
 from iris_cli.settings import Choice, File, Number, Setting, Switch, Text, Whole, flag
 
 GROUPS = (
@@ -70,10 +69,6 @@ class Command(click.Command):
             if rows:
                 with formatter.section(str(title)):
                     formatter.write_dl(rows)
-
-
-# Settings of an image that the server takes as flags, to be the defaults of all its images.
-DEFAULTS = {name: SETTINGS[name] for name in ("base", "distilled", "metadata")}
 
 
 def command(

@@ -1,6 +1,7 @@
 """Saved defaults: the config file, presets and `iris config`."""
 
 import json
+import os
 import tomllib
 from pathlib import Path
 
@@ -235,6 +236,17 @@ def test_what_is_named_must_be_there(command, saved):
     saved("[preset.b]\n[preset.c]")
     command("models", "--preset", "a").refused(2, "choose from b, c")
     command("models", "--preset", "b", "--no-config").refused(2, "contradict")
+
+
+def test_iris_config_prints_each_default_and_its_origin(command, saved, monkeypatch):
+    assert "doesn't exist" in command("config").out
+    path = saved("steps = 1\nseed = 2\nprompt = \"it's\\u001b\"\nmodel-path = 'a'\n[preset.p]\nsteps = 3")
+    monkeypatch.setenv("IRIS_MODEL_PATH", f"b{os.pathsep}c")
+    text = command("config", "--preset", "p").out
+    lines = {" ".join(line.split()) for line in text.splitlines()}
+    assert path.as_posix() in text and "\x1b" not in text
+    assert {"steps = 3 # preset p", "seed = 2 # config file", "model-path = ['b', 'c'] # $IRIS_MODEL_PATH"} < lines
+    assert {"# sampler # built in: euler", "# model # built in: klein-4b", "# port # built in: 8000"} < lines
 
 
 VALUES = st.text(max_size=12) | st.text("C:\\\"'#=, \n]", max_size=12)

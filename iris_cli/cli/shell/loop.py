@@ -29,6 +29,7 @@ from iris_cli.jobs.executor import LocalExecutor
 from iris_cli.jobs.wildcards import Wildcards
 from iris_cli.model_settings import ModelSettings
 from iris_cli.request import Request, override
+from iris_cli.server import keep_warm
 from iris_cli.settings import Choice, File
 
 
@@ -99,6 +100,7 @@ def run(
     if output:
         destination.prepare()
     with display:
+        keep_warm.make_room(display)
         executor = LocalExecutor(open_pipeline(model, display))
     destination = destination if output else Destination(tempfile.mkdtemp(prefix="iris-") + "/")
     session, failed = Session(executor, display, destination, fields, overwrite, expander), False
