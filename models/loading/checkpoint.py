@@ -65,16 +65,20 @@ class Checkpoint:
         """Still packed, if it is stored so."""
         if name not in self.tensors:
             files = {file for file, _ in self.origins.values()}
-            raise IrisError(f"{files.pop() if len(files) == 1 else self.path} lacks the tensor {name}; {OTHER}")
+            raise IrisError(
+                f"{files.pop() if len(files) == 1 else self.path} lacks the tensor {name}; {OTHER}", "bad_file"
+            )
         tensor, where = self.tensors[name], "{}: the tensor {}".format(*self.origins[name])
         if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
-            raise IrisError(f"{where} is {list(tensor.shape)}, but {self.basis} implies {list(shape)}; {OTHER}")
+            raise IrisError(
+                f"{where} is {list(tensor.shape)}, but {self.basis} implies {list(shape)}; {OTHER}", "bad_file"
+            )
         if isinstance(tensor, Packed):
             tensor = tensor if tensor.shape == shape else tensor.float().view(shape)
         elif tensor.dtype in (torch.bfloat16, torch.float16, torch.float32):
             tensor = tensor.view(shape)
         else:
-            raise IrisError(f"{where} is stored as {tensor.dtype}; use a model in bf16, f16 or f32")
+            raise IrisError(f"{where} is stored as {tensor.dtype}; use a model in bf16, f16 or f32", "bad_file")
         self.taken[name] = tensor
         return tensor
 
@@ -100,7 +104,9 @@ class Checkpoint:
         for name in sorted(self.tensors.keys() - self.taken.keys()):
             if "." in name and not name.startswith(self.unread):
                 file, theirs = self.origins[name]
-                raise IrisError(f"{file} holds the tensor {theirs}, which {self.basis} doesn't imply; {OTHER}")
+                raise IrisError(
+                    f"{file} holds the tensor {theirs}, which {self.basis} doesn't imply; {OTHER}", "bad_file"
+                )
         if not finite.look_finite(list(self.taken.values())):
             self.check_finite()
 

@@ -18,9 +18,9 @@ class Config:
         try:
             self.values: dict[str, Any] = json.loads(path.read_bytes()) if values is None else values
         except (OSError, ValueError, RecursionError) as error:
-            raise IrisError(f"can't read {path} ({first_line(error)}); {AGAIN}") from error
+            raise IrisError(f"can't read {path} ({first_line(error)}); {AGAIN}", "bad_file") from error
         if not isinstance(self.values, dict):
-            raise IrisError(f"{path} is not a JSON object; {OTHER}")
+            raise IrisError(f"{path} is not a JSON object; {OTHER}", "bad_file")
 
     def get(self, key: str, default: Any = None) -> Any:
         """The value at a dotted key. A null counts as absent."""
@@ -35,7 +35,9 @@ class Config:
         return Config(self.path, self.get(key))
 
     def fault(self, key: str, wanted: str) -> IrisError:
-        return IrisError(f"{self.path}: {key} is {json.dumps(self.get(key))[:60]}, but Iris needs {wanted}; {OTHER}")
+        return IrisError(
+            f"{self.path}: {key} is {json.dumps(self.get(key))[:60]}, but Iris needs {wanted}; {OTHER}", "bad_file"
+        )
 
     def size(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, default)
@@ -67,4 +69,6 @@ class Config:
         for key, value in assumed.items():
             if self.get(key, value) != value:
                 found = json.dumps(self.get(key))[:60]
-                raise IrisError(f"{self.path}: Iris doesn't support {key} = {found}; pick one of `iris models`")
+                raise IrisError(
+                    f"{self.path}: Iris doesn't support {key} = {found}; pick one of `iris models`", "bad_file"
+                )

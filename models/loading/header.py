@@ -95,7 +95,9 @@ class _Gguf:
 
     def header(self) -> Header:
         if (version := self._number("I")) not in (2, 3):
-            raise IrisError(f"{self.path} is a GGUF of version {version}; use one of version 3, in little-endian order")
+            raise IrisError(
+                f"{self.path} is a GGUF of version {version}; use one of version 3, in little-endian order", "bad_file"
+            )
         tensors, settings = self._count(MAX_ENTRIES, "entries"), self._count(MAX_ENTRIES, "entries")
         metadata = {self._string(): self._value(self._number("I")) for _ in range(settings)}
         listed = [self._tensor(metadata) for _ in range(tensors)]
@@ -109,7 +111,9 @@ class _Gguf:
         number, start = self._number("I"), self._number("Q")
         if (kind := next((kind for kind in GGML_QUANT_SIZES if kind == number), None)) is None:
             remedy = "run `pip install -U gguf`, or use a file in another type"
-            raise IrisError(f"{self.path}: the tensor {name[:100]!r} is of the unknown type {number}; {remedy}")
+            raise IrisError(
+                f"{self.path}: the tensor {name[:100]!r} is of the unknown type {number}; {remedy}", "bad_file"
+            )
         values, size = GGML_QUANT_SIZES[kind]
         if not 0 < len(stored) <= 8 or stored[-1] % values or max(math.prod(stored) // 8, *stored) > len(self.data):
             raise ValueError(f"its header claims an impossible size for {name[:100]}")

@@ -33,13 +33,15 @@ def container(path: Path) -> str:
         with path.open("rb") as file:
             head = file.read(64)
     except OSError as error:
-        raise IrisError(f"can't read {path} ({first_line(error)}); check the path") from error
+        raise IrisError(f"can't read {path} ({first_line(error)}); check the path", "bad_file") from error
     if head.startswith(b"GGUF"):
         return "gguf"
     if head[8:9] != b"{" and head.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
-        raise IrisError(f"{path} is a pickle or zip, and loading a pickle can run any code; use safetensors or GGUF")
+        raise IrisError(
+            f"{path} is a pickle or zip, and loading a pickle can run any code; use safetensors or GGUF", "bad_file"
+        )
     if head.lstrip().lower().startswith((b"version https://git-lfs", b"<!doctype", b"<html")):
-        raise IrisError(f"{path} is a link or a web page, not the weights; download the file itself")
+        raise IrisError(f"{path} is a link or a web page, not the weights; download the file itself", "bad_file")
     return "safetensors"
 
 
@@ -85,7 +87,11 @@ def weight_files(folder: Path, part: str) -> list[Path]:
                     faults.append(error)
         if (whole := folder / f"{stem}{variant}.safetensors").is_file():
             return [whole]
-    raise faults[0] if faults else IrisError(f"{folder / stem}.safetensors is missing; {_remedy(folder, part)}")
+    raise (
+        faults[0]
+        if faults
+        else IrisError(f"{folder / stem}.safetensors is missing; {_remedy(folder, part)}", "not_found")
+    )
 
 
 def _shards(index: Path) -> list[Path]:
@@ -96,7 +102,7 @@ def _shards(index: Path) -> list[Path]:
     files = [index.parent / name for name in sorted(set(names.values()))]
     for path in files:
         if not path.is_file():
-            raise IrisError(f"{path} is missing; {AGAIN}")
+            raise IrisError(f"{path} is missing; {AGAIN}", "not_found")
     return files
 
 
@@ -113,6 +119,6 @@ def check_complete(folder: Path, parts: Collection[str]) -> None:
     for part in parts:
         path = part_path(folder, part) if part == "tokenizer" else folder / part / "config.json"
         if not path.is_file():
-            raise IrisError(f"{path} is missing; {AGAIN}")
+            raise IrisError(f"{path} is missing; {AGAIN}", "not_found")
         if part in STEMS:
             weight_files(path.parent, part)

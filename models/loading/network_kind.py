@@ -24,7 +24,7 @@ class Shapes:
     def size(self, module: str, axis: int = 0) -> int:
         shape = self.tensors.get(f"{module}.weight", ())
         if len(shape) <= axis or 0 in shape:
-            raise IrisError(f"{self.path} lacks a usable tensor for {module}; {OTHER}")
+            raise IrisError(f"{self.path} lacks a usable tensor for {module}; {OTHER}", "bad_file")
         return shape[axis]
 
     def count(self, prefix: str) -> int:
@@ -36,7 +36,8 @@ class Shapes:
         if (count := self.count(prefix)) < (expected if isinstance(expected, int) else 0):
             raise IrisError(
                 f"{self.path} holds {count} of its model's {expected} {prefix.strip('.')}; "
-                "pass the whole transformer, or the folder that holds its shards and its config.json"
+                "pass the whole transformer, or the folder that holds its shards and its config.json",
+                "bad_file",
             )
         return count
 

@@ -27,7 +27,9 @@ REMEDY = "use a file in bf16, one quantised for ComfyUI, or a GGUF"
 
 def fold(path: Path, tensors: dict[str, Tensor], metadata: Mapping[str, str]) -> dict[str, Matrix]:
     if other := next((name for name in tensors if name.endswith(UNKNOWN)), None):
-        raise IrisError(f"{path}: the tensor {other} belongs to a quantisation that Iris doesn't read; {REMEDY}")
+        raise IrisError(
+            f"{path}: the tensor {other} belongs to a quantisation that Iris doesn't read; {REMEDY}", "bad_file"
+        )
     listed = _object(_object(json.loads(metadata.get("_quantization_metadata", "{}"))).get("layers", {}))
     markers = {PREFIX.sub("", name): marker for name, marker in listed.items()}
     rest = {name: tensor for name, tensor in tensors.items() if not name.endswith(UNNEEDED)}

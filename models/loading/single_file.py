@@ -27,17 +27,17 @@ def misplaced(path: Path, names: Collection[str], wanted: str, kinds: Iterable[N
     """For a file that doesn't hold what its flag asks for."""
     if kind := next((kind for kind in kinds if kind.prefix(names) is not None), None):
         option = "-d" if kind.part == "transformer" else flag(kind.part)
-        return IrisError(f"{path} holds a {kind.title}, not {wanted}; pass it with {option}")
+        return IrisError(f"{path} holds a {kind.title}, not {wanted}; pass it with {option}", "bad_file")
     if is_lora(names):
-        return IrisError(f"{path} holds a LoRA, not {wanted}; pass it with --lora")
+        return IrisError(f"{path} holds a LoRA, not {wanted}; pass it with --lora", "bad_file")
     example = f" (it has the tensor {min(names)[:100]})" if names else ""
-    return IrisError(f"{path} doesn't hold {wanted}{example}; use a file made for one of `iris models`")
+    return IrisError(f"{path} doesn't hold {wanted}{example}; use a file made for one of `iris models`", "bad_file")
 
 
 def refuse_shard(path: Path) -> None:
     if (match := SHARD.search(path.name)) and int(match[2]) > 1:
         raise IrisError(
-            f"{path} is one shard of {int(match[2])}; pass the folder that holds them and their config.json"
+            f"{path} is one shard of {int(match[2])}; pass the folder that holds them and their config.json", "bad_file"
         )
 
 

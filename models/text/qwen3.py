@@ -18,7 +18,9 @@ class Qwen3:
         config, root = checkpoint.config, "" if "embed_tokens.weight" in checkpoint.tensors else "model."
         if (found := str(config.get("model_type", "qwen3"))) != (wanted := "qwen3_vl" if vision else "qwen3"):
             held = TITLES.get(found, f"a {found[:40]!r} model")
-            raise IrisError(f"{checkpoint.path} holds {held}, which this model can't read; use its {TITLES[wanted]}")
+            raise IrisError(
+                f"{checkpoint.path} holds {held}, which this model can't read; use its {TITLES[wanted]}", "bad_file"
+            )
         if vision:  # on text alone its three-axis positions are the ordinary ones
             config, root = config.section("text_config"), root and "model.language_model."
         config.require(hidden_act="silu", attention_bias=False, use_sliding_window=False)

@@ -24,9 +24,11 @@ def _names(shapes: Shapes) -> KeyMap:
 def _config(shapes: Shapes, known: Values) -> Values:
     arch = shapes.metadata.get("general.architecture", "qwen3") if "token_embd.weight" in shapes.all_names else "qwen3"
     if arch not in ("qwen3", "qwen3vl"):
-        raise IrisError(f"{shapes.path} holds a {str(arch)[:40]} model; use a GGUF of Qwen3")
+        raise IrisError(f"{shapes.path} holds a {str(arch)[:40]} model; use a GGUF of Qwen3", "bad_file")
     if any(f".{part}." in name for name in shapes.tensors for part in FOREIGN):
-        raise IrisError(f"{shapes.path} holds a language model other than Qwen3; use this model's own text encoder")
+        raise IrisError(
+            f"{shapes.path} holds a language model other than Qwen3; use this model's own text encoder", "bad_file"
+        )
     # The two have the same language model. Only the vision tower, or the names that leave room for it, tell them apart.
     if arch == "qwen3vl" or any({"visual", "language_model"} & set(name.split(".")) for name in shapes.all_names):
         given = known.get("text_config")

@@ -17,7 +17,7 @@ class Tokenizer:
         try:
             self.inner = tokenizers.Tokenizer.from_buffer(data := path.read_bytes())
         except Exception as error:  # the library raises nothing narrower
-            raise IrisError(f"can't read {path} ({first_line(error)}); {AGAIN}") from error
+            raise IrisError(f"can't read {path} ({first_line(error)}); {AGAIN}", "bad_file") from error
         self.inner.no_padding()
         self.inner.no_truncation()
         self.before, self.after = template.split("{}")
@@ -28,7 +28,7 @@ class Tokenizer:
             pad = str(config.get("pad_token.content", config.get("pad_token", pad)))
         for token in (pad, *re.findall("<[^>]+>", template)):
             if self.inner.token_to_id(token) is None:
-                raise IrisError(f"{path} lacks the token {token}; use this model's own tokenizer")
+                raise IrisError(f"{path} lacks the token {token}; use this model's own tokenizer", "bad_file")
         self.pad: int = self.inner.encode(pad, add_special_tokens=False).ids[0]
         self.fingerprint = digest(zlib.crc32(data), len(data), pad)
 
@@ -37,7 +37,9 @@ class Tokenizer:
         ids: list[int] = self.inner.encode(self.before + prompt + self.after, add_special_tokens=False).ids
         if max(self.pad, *ids) >= self.vocabulary:
             remedy = "use this model's own tokenizer"
-            raise IrisError(f"{self.name} has more tokens than the text encoder's {self.vocabulary}; {remedy}")
+            raise IrisError(
+                f"{self.name} has more tokens than the text encoder's {self.vocabulary}; {remedy}", "bad_file"
+            )
         if len(ids) > self.limit:
             raise UsageError(f"the prompt is {len(ids)} tokens and this model's limit is {self.limit}; shorten it")
         return ids
