@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from iris_cli.events import Block, Download, Event, Notice, Phase, Preview, Step
     from iris_cli.request import Request
     from iris_cli.result import Result
+    from iris_cli.tags import Verbatim
 
 __all__ = [
     "Block",
@@ -32,6 +33,7 @@ __all__ = [
     "Request",
     "Result",
     "Step",
+    "Verbatim",
 ]
 
 
@@ -40,4 +42,5 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     homes = {"IrisError": "errors", "Pipeline": "engine.pipeline", "Request": "request", "Result": "result"}
+    homes |= {"Verbatim": "tags"}
     return getattr(import_module(f"{__name__}.{homes.get(name, 'events')}"), name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Any, Literal
 
 # Programs rely on these. docs/scripting.md says what each means.
 Code = Literal[
@@ -29,6 +29,7 @@ class IrisError(Exception):
     def __init__(self, message: str = "", code: Code | None = None) -> None:
         super().__init__(message)
         self.code = code or self.code
+        self.row: dict[str, Any] = {}  # the line and id of the row that it concerns
 
     def __str__(self) -> str:
         if _commands:

@@ -1,6 +1,7 @@
 """One image's settings, checked when they are made. This module imports nothing slow."""
 
 import hashlib
+import io
 import os
 import re
 import secrets
@@ -211,7 +212,8 @@ class Request:
         sides = map(SIDE.convert, (self.width, self.height))
         own_size = self.keeps_picture and all(map(Whole(1, 2**24).accepts, sides))
         check_all(self, but=("width", "height") * own_size)  # the canvas compares such a size with the picture's
-        vars(self).update(map_files({name: getattr(self, name) for name in FILES}, _held))
+        given = {name: file for name in FILES if (file := getattr(self, name)) is not getattr(Request, name)}
+        vars(self).update(map_files(given, _held))
         for name in ("prompt", "negative_prompt"):
             _check_prompt(name, getattr(self, name))
         levels = [
@@ -332,11 +334,11 @@ def _check_prompt(name: str, text: str) -> None:
 
 def _held(file: "Picture | bytes | IO[bytes]", option: str) -> Any:
     """Bytes and file objects become input files, so that a request can be used again."""
+    if isinstance(file, io.TextIOBase):
+        raise UsageError(f"the {option} file is open as text; open it with 'rb'")
     name, data = getattr(file, "name", None), file.read() if hasattr(file, "read") else file
     if isinstance(data, bytes | bytearray | memoryview):
         return InputFile(name if isinstance(name, str) else f"the {option} file", bytes(data))
-    if data is not file:
-        raise UsageError(f"the {option} file is open as text; open it with 'rb'")
     return file
 
 

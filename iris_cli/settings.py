@@ -89,6 +89,33 @@ class Choice(Kind):
         return isinstance(value, str) and value in self.names
 
 
+class Duration(Kind):
+    """In seconds."""
+
+    metavar, wanted = "DURATION", "a time with its unit, such as 90s, 10m or 1h30m, of at most 7 days, or 0"
+    PART = r"(\d+(?:\.\d+)?) *(h|m|s)(?:ours?|rs?|in(?:ute)?s?|ec(?:ond)?s?)? *"
+
+    def parse(self, text: str) -> float:
+        if (text := text.strip().lower()) in ("0", "off"):
+            return 0
+        if not re.fullmatch(f"(?:{self.PART})+", text):
+            raise ValueError
+        return sum(float(number) * {"h": 3600, "m": 60, "s": 1}[unit] for number, unit in re.findall(self.PART, text))
+
+    def accepts(self, value: object) -> bool:
+        return Number(0, 7 * 86400).accepts(value)
+
+
+class Texts(Text):
+    repeatable = True
+
+    def convert(self, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    def accepts(self, value: object) -> bool:
+        return isinstance(value, list | tuple) and all(map(super().accepts, value))
+
+
 class Levels(Kind):
     metavar, wanted = "A,B,...", "up to 256 noise levels that fall from at most 1 towards 0, such as 1,0.75,0.4"
 

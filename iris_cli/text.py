@@ -53,3 +53,9 @@ def slug(text: str) -> str:
     start = unicodedata.normalize("NFC", text[:200]).lower().encode(encoding, "replace").decode(encoding)
     words = "".join(char if unicodedata.category(char)[0] in "LNM" else " " for char in start).split()
     return "-".join(words)[:48].strip("-") or "image"
+
+
+def file_stem(text: str) -> str:
+    """The text, as far as every system allows it in a file's name."""
+    kept = re.sub(r'[<>:"/\\|?*]+', "-", UNSAFE.sub("-", text[:120]))
+    return kept.encode()[:120].decode(errors="ignore").strip(". ") or "-"

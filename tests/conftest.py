@@ -2,6 +2,7 @@ import os
 import shutil
 import tempfile
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -97,7 +98,7 @@ def command(capsys):
         capsys.readouterr()
         status = run([str(argument) for argument in arguments])
         out, err = capsys.readouterr()
-        lists_images = arguments[0] != "info" and "--json" not in arguments
+        lists_images = arguments[0] != "info" and not {"--json", "--events"} & set(arguments)
         return Done(status, slashed(out) if lists_images else out, err)
 
     return call
@@ -125,3 +126,16 @@ def as_a_command():
 
     with naming_flags():
         yield
+
+
+@pytest.fixture
+def loras(small):
+    """Two LoRAs for the small model, in a ComfyUI folder named `models`."""
+    import foreign
+    from checkpoints import factors, kohya_names
+
+    (folder := Path("models/loras")).mkdir(parents=True)
+    weights = foreign.read(small, "transformer")
+    for seed, name in enumerate(("ink", "oil")):
+        foreign.write(kohya_names(factors(weights, seed)), folder / f"{name}.safetensors")
+    return "models/loras/ink.safetensors", "models/loras/oil.safetensors"

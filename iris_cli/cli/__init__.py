@@ -20,7 +20,7 @@ from iris_cli.cli.commands.models import download, models
 from iris_cli.cli.commands.serve import serve
 from iris_cli.cli.commands.shell import shell
 from iris_cli.cli.commands.stop import stop
-from iris_cli.errors import IrisError, UsageError, first_line, naming_flags
+from iris_cli.errors import IrisError, UsageError, code_of, first_line, naming_flags
 from iris_cli.text import printable
 
 if TYPE_CHECKING:
@@ -76,19 +76,21 @@ def run(arguments: list[str]) -> int:
     try:
         return iris.main(arguments or ["--help"], "iris", standalone_mode=False, windows_expand_args=False) or 0
     except (click.Abort, KeyboardInterrupt):
-        return _fail("interrupted", 130)
+        failure, status = IrisError("interrupted", "interrupted"), 130
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "iris"
-        return _fail(f"{' '.join(error.format_message().split())} See `{command} --help`.", 2)
+        failure, status = UsageError(f"{' '.join(error.format_message().split())} See `{command} --help`."), 2
     except IrisError as error:
-        return _fail(str(error), 2 if isinstance(error, UsageError) else 1)
+        failure, status = error, 2 if isinstance(error, UsageError) else 1
     except OSError as error:
-        return _fail(f"{error.filename}: {first_line(error)}" if error.filename else first_line(error), 1)
-
-
-def _fail(message: str, status: int) -> int:
+        message = f"{error.filename}: {first_line(error)}" if error.filename else first_line(error)
+        failure, status = IrisError(message, code_of(error)), 1
     with suppress(OSError):
-        print(f"iris: {printable(message)}", file=sys.stderr)
+        print(f"iris: {printable(str(failure))}", file=sys.stderr)
+    if "--events" in arguments:  # the command line itself may be what failed
+        from iris_cli.cli import event_log
+
+        event_log.failed(failure)
     return status
 
 

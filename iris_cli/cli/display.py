@@ -4,14 +4,16 @@ import json
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any, TextIO
 
 from iris_cli.cli.options import DisplayOptions
 from iris_cli.events import Block, Download, Event, Notice, Phase, Preview, Step
 from iris_cli.images.metadata import Origin
+from iris_cli.jobs.batch import lock
 from iris_cli.jobs.runner import Saved
-from iris_cli.request import InputFile, unlike_defaults
+from iris_cli.request import InputFile, Request, unlike_defaults
 from iris_cli.text import printable
 
 if TYPE_CHECKING:
@@ -46,8 +48,10 @@ class Bar:
 class Display(AbstractContextManager["Display"]):
     """The pipeline's callback, and the runner's reporter."""
 
-    def __init__(self, options: DisplayOptions) -> None:
-        self.options = options
+    def __init__(self, options: DisplayOptions, *, lists_images: bool = True) -> None:
+        """Unless it lists the images, standard output is left to others."""
+        self.options, self.lists_images = options, lists_images
+        self.loras: Sequence[str] = ()  # the model's own
         self.run_notices: list[str] = []  # those from before the first image, which bear on every one
         self.begun = False
         self.phase, self.step = Phase(""), 0
@@ -99,14 +103,22 @@ class Display(AbstractContextManager["Display"]):
             from iris_cli.images.pictures import read_picture
 
             self.picture(read_picture(InputFile("the image", image.data)))
-        self.say("seed {seed}, {width}x{height}, {0:.2f} s".format(image.total_seconds, **settings))
+        width, height = result_size(settings)
+        self.say(f"seed {settings['seed']}, {width}x{height}, {image.total_seconds:.2f} s")
         if options.verbose:
             self.say(", ".join(f"{name} {value!r}" for name, value in unlike_defaults(settings).items()))
             for name, value in (image.seconds | {"total": image.total_seconds}).items():
                 self.say(f"{name:<12}{1000 * value:10.1f} ms")
                 for number, step in enumerate(image.drawn.step_seconds if name == "denoise" else (), 1):
                     self.say(f"  step {number:<5}{1000 * step:10.1f} ms")
-        self.write(_json(image, self.run_notices) if options.json else str(image.path), sys.stdout)
+        if self.lists_images:
+            self.write(self._json(image) if options.json else str(image.path), sys.stdout)
+
+    def _json(self, image: Saved) -> str:
+        row = lock.as_row(image.job, image.drawn.record, self.loras)
+        return json.dumps(
+            {"path": str(image.path), **row, **timings(image), "notices": self.run_notices + image.notices}
+        )
 
     def images_done(self, done: int, total: int) -> None:
         if total > 1 and not self.options.quiet:
@@ -116,7 +128,8 @@ class Display(AbstractContextManager["Display"]):
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Preview):
-            self.picture(event.image)
+            if self.options.show_steps:
+                self.picture(event.image)
         elif isinstance(event, Notice):
             if event.bears_on_picture:
                 self.write(printable(f"note: {event.text}"))
@@ -151,10 +164,10 @@ class Display(AbstractContextManager["Display"]):
             self.bar.set(self.step * event.total + event.index)
 
 
-def _json(image: Saved, run_notices: list[str]) -> str:
-    record = image.drawn.record
-    line = {name: record["settings"][name] for name in ("prompt", "seed", "width", "height", "steps", "guidance")}
-    line |= {name: record[name] for name in ("model", "backend", "device", "dtype", "quantize")}
-    line["seconds"] = {name: round(value, 6) for name, value in image.seconds.items()}
-    line["step_seconds"] = [round(step, 6) for step in image.drawn.step_seconds]
-    return json.dumps({"path": str(image.path), **line, "notices": run_notices + image.notices})
+def timings(image: Saved) -> dict[str, Any]:
+    seconds = {name: round(value, 6) for name, value in image.seconds.items()}
+    return {"seconds": seconds, "step_seconds": [round(step, 6) for step in image.drawn.step_seconds]}
+
+
+def result_size(settings: dict[str, Any]) -> tuple[int, int]:
+    return Request(**settings).result_size

@@ -3,116 +3,263 @@
 Each part is imported where it is first needed: with a warm server, imports are most of what a user waits for.
 """
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING
 
-from iris_cli import STARTED
+from iris_cli import STARTED, files
+from iris_cli.cli import event_log
 from iris_cli.cli.display import Display
 from iris_cli.cli.options import Options
+from iris_cli.cli.planning import Plan
 from iris_cli.engine.loading import open_pipeline
-from iris_cli.events import Notice
+from iris_cli.errors import IrisError
+from iris_cli.events import Download, Event, Notice
 from iris_cli.images.metadata import Record
-from iris_cli.jobs.copies import check_outputs, check_request, copies
-from iris_cli.jobs.destination import Destination
-from iris_cli.jobs.executor import SHOWN_FAULTS, Executor, LocalExecutor
-from iris_cli.jobs.runner import Runner
+from iris_cli.jobs.batch import lock
+from iris_cli.jobs.batch.checks import Checks
+from iris_cli.jobs.executor import SHOWN_FAULTS, Executor, Job, LocalExecutor
+from iris_cli.jobs.runner import Listener, Runner
 from iris_cli.model_settings import ModelSettings
-from iris_cli.request import Request, override, random_seed
+from iris_cli.text import printable
+
+if TYPE_CHECKING:
+    from iris_cli.hub.model_paths import ModelPaths
+    from iris_cli.jobs.batch.resume import Resumption
+    from iris_cli.jobs.overviews import Overview, SheetFile
 
 
 def run(options: Options) -> int:
     with ExitStack() as stack:
-        display, destination = stack.enter_context(Display(options.display)), Destination(options.output)
-        replay, model = None, options.model
-        if options.source:
-            from iris_cli.images.replay import Replay
+        return Run(options, stack).run()
 
-            replay = Replay(Path(options.source))
 
-        def fields(row: Mapping[str, Any]) -> dict[str, Any]:
-            return replay.fields(options.written, row) if replay else override(options.written, row)
+class Run:
+    def __init__(self, options: Options, stack: ExitStack) -> None:
+        self.options, self.stack = options, stack
+        self.plan = Plan(options, stack)
+        self.batch, self.events = self.plan.batch, options.display.events
+        lists_images = not (self.events or self.batch.destination.streams)
+        self.display = stack.enter_context(Display(options.display, lists_images=lists_images))
+        self.checks = Checks(self.batch, self.plan.seed, self._report)
+        self.reads: list[object] = [options.source, options.prompts]  # besides each image's own files
+        self.listeners: list[Listener] = [event_log.tell] if self.events else []
+        self.overviews: list[Overview] = []
+        self.sheet: SheetFile | None = None
+        self.resumed: Resumption | None = None
 
-        seed = options.written.get("seed", replay.record["settings"]["seed"] if replay else -1)
-        chosen, seed = seed >= 0, seed if seed >= 0 else random_seed()
-        batch, reads = None, list[object]((options.source, options.prompts))
-        if options.prompts:
-            from iris_cli.jobs.batch.reader import open_batch
-            from iris_cli.jobs.batch.rows import Batch
+    def run(self) -> int:
+        options, batch = self.options, self.batch
+        self.checks.without_model(self._check_lora)
+        if not options.resume and not self.checks.has_templates:
+            self._check_outputs()
+        if options.sheet or options.preview:
+            self._add_overviews()
+        model, record = self._model()
+        self.display.loras = [os.fspath(each) for each in model.lora]
+        if not options.dry_run:
+            batch.destination.prepare()
+            for overview in self.overviews:  # only now, since they may be in the output folder
+                overview.prepare()
 
-            batch = Batch(stack.enter_context(open_batch(options.prompts)), fields, options.count, destination)
-            batch.check(display.error)
-            if not options.resume and (options.overwrite or batch.total == 1):
-                batch.check_outputs(batch.jobs(seed, options.overwrite), reads)
-        else:
-            check_request(request := Request(**fields({})), destination.file)
-            check_outputs(
-                copies(request, seed, options.count, destination, options.overwrite),
-                reads + request.files(),
-                options.count,
+        if executor := self._open_to_check(model, record) if options.dry_run else self._open(model, record):
+            self._check_with(executor)
+        if options.dry_run or not executor:
+            return self._list()
+
+        self.display.begin(executor.origin)
+        previews = options.display.show_steps or bool(options.preview)
+        runner = Runner(executor, self.display, previews, self.listeners, batch.destination)
+        skipped = self.resumed.skipped if self.resumed else 0
+        runner.run(self._jobs(), batch.total - skipped, STARTED)
+        if self.sheet:
+            self._draw_sheet(self.sheet)
+        self._summarize(runner, skipped)
+        return 1 if runner.failed else 0
+
+    def _tell(self, event: Event) -> None:
+        """An event of the whole run."""
+        if self.events:
+            event_log.tell(None, event)
+        self.display(event)
+
+    def _report(self, fault: IrisError) -> None:
+        if self.events:
+            event_log.tell(None, fault)
+        self.display.error(str(fault))
+
+    def _check_lora(self, name: str) -> None:
+        if not self.options.server:  # the names are then the server's
+            from iris_cli.hub.assembly import parse_lora
+            from iris_cli.images import lora_hash
+
+            lora_hash.begin([parse_lora(name, self._model_paths)[0]])
+
+    @cached_property
+    def _model_paths(self) -> "ModelPaths":
+        from iris_cli.hub.model_paths import ModelPaths
+
+        return ModelPaths(self.options.model.model_folders)
+
+    def _check_outputs(self) -> None:
+        if self.resumed:
+            self.checks.outputs(self.resumed.jobs(self.options.overwrite), self.reads)
+        elif (self.options.overwrite or self.batch.total == 1) and not self.batch.destination.streams:
+            self.checks.outputs(self._jobs(), self.reads)
+
+    def _add_overviews(self) -> None:
+        from iris_cli.jobs import overviews, sheet
+
+        options, level = self.options, self.options.written({}).get("metadata")
+        self.overviews = overviews.named(options.preview, options.sheet, options.overwrite, level)
+        for overview in self.overviews:
+            if isinstance(overview, overviews.SheetFile):
+                sheet.check_count(self.batch.total)
+                self.sheet = overview
+            overview.check(self._jobs(), self.reads)
+            self.listeners.append(overview)
+
+    def _model(self) -> tuple[ModelSettings, Record | None]:
+        """The flags' model, or else that of the first image to be made again, with that image's record."""
+        options, replay = self.options, self.plan.replay
+        given, own_loras = options.model, replay is not None
+        if not replay and self.checks.replays:
+            replay, given = next(iter(self.checks.replays))[0], options.unsaved_model
+        if not replay:
+            return given, None
+        if options.server and (record := replay.record):  # the model's files needn't be on this machine
+            loras = [f"{each['name']}:{each['scale']}" for each in record.get("files", ()) if each["part"] == "lora"]
+            lora = given.lora or (loras if own_loras else ())
+            return replace(
+                given, model=given.model or record["model"], dtype=given.dtype or record["dtype"], lora=lora
+            ), None
+        return replay.model_settings(given, loras=own_loras), replay.record
+
+    def _open(self, model: ModelSettings, record: Record | None) -> Executor:
+        options = self.options
+        if options.server:
+            from iris_cli.server.client import Client
+
+            return Client(options.server, model, self._tell)
+        if options.shared_out:
+            from iris_cli.cluster.starting import open_cluster
+
+            return self.stack.enter_context(open_cluster(options.ray, model, self.batch.total, self._tell))
+        from iris_cli.server import keep_warm
+
+        if client := keep_warm.connect(model, options.keep_warm, self._tell, record):
+            return self.stack.enter_context(closing(client))
+        return LocalExecutor(open_pipeline(model, self._tell, record))
+
+    def _open_to_check(self, model: ModelSettings, record: Record | None) -> Executor | None:
+        """The model, unless that would take a download or a cluster."""
+        from iris_cli.hub import assembly
+
+        def tell(event: Event) -> None:
+            if isinstance(event, Download) or (isinstance(event, Notice) and event.topic == "download"):
+                raise _NotHereError
+            self._tell(event)
+
+        if self.options.server:
+            return self._open(model, record)
+        choice = assembly.choose(model)
+        try:
+            if self.options.ray is None and (choice.replaced or _is_here(str(choice.model))):
+                first = model.device and model.device.split(",")[0].strip()
+                return LocalExecutor(open_pipeline(replace(model, device=first), tell, record))
+        except _NotHereError:
+            pass
+        self._tell(Notice("model", "the model isn't on this machine yet, so nothing that depends on it is checked"))
+        return None
+
+    def _check_with(self, executor: Executor) -> None:
+        options, replay = self.options, self.plan.replay
+        self.batch.describe = executor.describe
+        differences = replay.check(executor.origin, options.model) if replay else []
+        if self.batch.total > 1 or options.prompts or options.dry_run:  # one image is refused as quickly by making it
+            self.checks.with_model(executor)
+        differences += self.checks.replayed(executor, options.unsaved_model)
+        for difference in differences:
+            self._tell(Notice("replay", difference))
+        if options.resume:
+            from iris_cli.jobs.batch.found import Finder
+            from iris_cli.jobs.batch.resume import Resumption
+
+            self.resumed = Resumption(self.batch, Finder(executor, _compared(options)), self.plan.chosen_seed)
+        if options.resume or self.checks.has_templates:
+            self._check_outputs()
+
+    def _jobs(self) -> Iterator[Job]:
+        if self.resumed:
+            return self.resumed.jobs(self.options.overwrite, self._skip)
+        return self.batch.jobs(self.plan.seed, self.options.overwrite)
+
+    def _skip(self, job: Job) -> None:
+        if self.sheet:
+            self.sheet.images[job.position] = job.path
+        if self.events:
+            event_log.skipped(job)
+
+    def _list(self) -> int:
+        """Each image that a run would make, under the name that it would take now."""
+        count = 0
+        for job in self._jobs():
+            request, count = job.request, count + 1
+            free = next(
+                each for each in files.variants(job.path) if job.replaces != "none" or not os.path.lexists(each)
             )
-        if replay and options.server:  # the model's files needn't be on this machine
-            model = replace(
-                model, model=model.model or replay.record["model"], dtype=model.dtype or replay.record["dtype"]
-            )
-        elif replay:
-            model = replay.model_settings(model)
-        destination.prepare()
+            path = "-" if self.batch.destination.streams else str(free)
+            if self.events or self.options.display.json:
+                record = self.batch.describe(request) if self.batch.describe else lock.unresolved(request)
+                row = {"path": path} | lock.as_row(job, record, self.display.loras)
+                event_log.write({"event": "job"} | job.place.as_json() | row if self.events else row)
+            else:
+                self.display.write(printable(f"{path}: seed {request.seed}, {request.text[:200]}"), sys.stdout)
+        self.display.say(f"would make {count} of {self.batch.total} images")
+        return 0
 
-        total = batch.total if batch else options.count
-        executor = stack.enter_context(_open(options, model, total, display, replay.record if replay else None))
-        for difference in replay.check(executor.origin, options.model) if replay else ():
-            display(Notice("replay", difference))
-        skipped = 0
-        if batch is None:
-            request = Request(**fields({})) if replay else request  # an old record is complete only now
-            if total > 1:  # one image is refused as quickly by making it
-                executor.check(request)
-            jobs = copies(request, seed, total, destination, options.overwrite)
-        else:
-            batch.check_with(executor, display.error)
-            jobs = batch.jobs(seed, options.overwrite)
-            if options.resume:
-                from iris_cli.jobs.batch.resume import Resumption
+    def _draw_sheet(self, sheet: "SheetFile") -> None:
+        self.display.say("drawing the sheet")
+        path, why = sheet.draw(self.batch, self.resumed.seed if self.resumed else self.plan.seed, self.plan.sweeps)
+        if why:
+            self._tell(Notice("output", why))
+        if self.events:
+            event_log.write({"event": "sheet", "path": str(path)})
+        self.display.say(f"the sheet is {path}")
 
-                resumed = Resumption(batch, executor, seed if chosen else None, _compared(options))
-                batch.check_outputs(resumed.jobs(options.overwrite), reads)
-                jobs, skipped = resumed.jobs(options.overwrite), resumed.skipped
+    def _summarize(self, runner: Runner, skipped: int) -> None:
+        options, failed = self.options, runner.failed
+        if self.events:
+            event_log.write({"event": "done", "made": runner.made, "skipped": skipped, "failed": len(failed)})
+        summary = f"made {runner.made} of {self.batch.total} images"
+        summary += f"; {skipped} were finished already" * bool(skipped)
+        if failed:
+            lines = not options.each
+            places = [
+                str(each.line if lines else each)
+                for each in dict.fromkeys(sorted(failed, key=lambda each: each.line or 0))
+            ]
+            where = "line " * lines + ", ".join(places[:SHOWN_FAULTS]) + " and more" * (len(places) > SHOWN_FAULTS)
+            self.display.error(f"{summary}; {len(failed)} failed ({where}); mend those and add --resume")
+        elif options.prompts or options.each or options.sweep or options.resume:
+            self.display.say(summary)
 
-        display.begin(executor.origin)
-        runner = Runner(executor, display, options.display.show_steps)
-        runner.run(jobs, total - skipped, STARTED)
-        if batch:
-            _summarize(runner, total, skipped, display)
-        return 1 if runner.failed_lines else 0
+
+class _NotHereError(Exception):
+    pass
+
+
+def _is_here(name: str) -> bool:
+    from iris_cli.hub import repos
+
+    return bool(repos.on_disk(name) or repos.cached(name))
 
 
 def _compared(options: Options) -> list[str]:
     """A precision that the user chose makes an image another one. What a machine or a server chose doesn't."""
     model = options.model
     return ["dtype"] * (model.dtype not in (None, "auto")) + ["quantize"] * bool(model.quantize or not options.server)
-
-
-def _summarize(runner: Runner, total: int, skipped: int, display: Display) -> None:
-    summary = f"made {runner.made} of {total} images" + f"; {skipped} were finished already" * bool(skipped)
-    if not runner.failed_lines:
-        return display.say(summary)
-    lines = [str(line) for line in sorted(set(runner.failed_lines))]
-    where = ", ".join(lines[:SHOWN_FAULTS]) + " and more" * (len(lines) > SHOWN_FAULTS)
-    display.error(f"{summary}; {len(runner.failed_lines)} failed (line {where}); mend those and add --resume")
-
-
-def _open(
-    options: Options, model: ModelSettings, total: int, display: Display, record: Record | None
-) -> AbstractContextManager[Executor]:
-    if options.server:
-        from iris_cli.server.client import Client
-
-        return nullcontext(Client(options.server, model, display))
-    if options.shared_out:
-        from iris_cli.cluster.starting import open_cluster
-
-        return open_cluster(options.ray, model, total, display)
-    return nullcontext(LocalExecutor(open_pipeline(model, display, record)))

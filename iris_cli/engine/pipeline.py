@@ -218,7 +218,14 @@ class Pipeline:
         loaded = _sized(loaded, canvas.base_size)
         image = self._image(loaded, canvas, coming, timeline, previews)
         record = metadata.describe(loaded, origin)
-        return Result(image, _sized(request, canvas.base_size), record, *timeline.finish(), saving.save_result)
+        return Result(
+            image,
+            _sized(request, canvas.base_size),
+            record,
+            *timeline.finish(),
+            saving.result_bytes,
+            saving.save_result,
+        )
 
     def _image(
         self, request: Request, canvas: Canvas, coming: list[Request], timeline: Timeline, previews: Previews

@@ -1,9 +1,10 @@
 """Make a run's images one after another, saving and reporting each while the next is being made."""
 
 import errno
+import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -15,10 +16,12 @@ from iris_cli import files
 from iris_cli.errors import FatalError, IrisError
 from iris_cli.events import Event, Notice
 from iris_cli.images import formats, saving
-from iris_cli.jobs.destination import make_folder
-from iris_cli.jobs.executor import Drawn, Executor, Job
+from iris_cli.jobs.destination import Destination, make_folder
+from iris_cli.jobs.executor import Drawn, Executor, Job, Place
 
 UNSAVED = 3  # finished images that may wait for their files before the next is begun
+# A disk that is full, read-only or gone fails every later image too.
+LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EIO, errno.ENODEV, errno.ESTALE}
 
 
 class Saved(NamedTuple):
@@ -28,6 +31,10 @@ class Saved(NamedTuple):
     seconds: dict[str, float]  # the phases', with the time before and after them
     total_seconds: float
     notices: list[str]  # those that bear on the picture
+    job: Job
+
+
+Listener = Callable[[Job, Event | Saved | IrisError], None]
 
 
 class Reporter(Protocol):
@@ -52,10 +59,19 @@ class Times(NamedTuple):
 
 
 class Runner:
-    def __init__(self, executor: Executor, reporter: Reporter, previews: bool = False) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        reporter: Reporter,
+        previews: bool = False,
+        listeners: Iterable[Listener] = (),
+        destination: Destination | None = None,
+    ) -> None:
+        """The listeners are told all that the reporter is, with the job that it concerns."""
         self.executor, self.reporter, self.previews = executor, reporter, previews
+        self.listeners, self.destination = list(listeners), destination
         self.made = 0
-        self.failed_lines: list[int] = []
+        self.failed: list[Place] = []
 
     def run(self, jobs: Iterable[Job], total: int, since: float) -> None:
         """Each image answers for all the time since the last one was drawn, and the first for that from `since`."""
@@ -64,7 +80,7 @@ class Runner:
         # it, so Ctrl-C loses no finished image.
         with ThreadPoolExecutor(UNSAVED) as encoders, ThreadPoolExecutor(1) as writer:
             for job, draw in self.executor.draw(jobs, self.previews):
-                self.reporter.images_done(self.made + len(self.failed_lines), total)
+                self.reporter.images_done(self.made + len(self.failed), total)
                 while saves and (len(saves) > UNSAVED or saves[0].done() or self.previews):
                     saves.popleft().result()
                 began, notices = time.perf_counter(), list[str]()
@@ -76,7 +92,7 @@ class Runner:
                     since = times.drawn
             for save in saves:
                 save.result()
-        self.reporter.images_done(self.made + len(self.failed_lines), total)
+        self.reporter.images_done(self.made + len(self.failed), total)
 
     @contextmanager
     def _spared(self, job: Job) -> Iterator[None]:
@@ -84,18 +100,31 @@ class Runner:
         try:
             yield
         except IrisError as error:
-            if (
-                job.line is None
-                or isinstance(error, FatalError)
-                or getattr(error.__cause__, "errno", None) == errno.ENOSPC
-            ):
+            if not str(job.place) or self._would_repeat(error):
+                error.row = job.place.as_json()
                 raise
-            self.reporter.error(f"line {job.line}: {error}")
-            self.failed_lines.append(job.line)
+            self.reporter.error(f"{job.place}: {error}")
+            self.failed.append(job.place)
+            self._pass_on(job, error)
+
+    def _would_repeat(self, error: IrisError) -> bool:
+        if error.code != "write_failed":
+            return isinstance(error, FatalError)
+        try:
+            if self.destination:
+                files.check_writable(self.destination.folder / "image.png")
+        except IrisError:
+            return True
+        return getattr(error.__cause__, "errno", None) in LASTING
+
+    def _pass_on(self, job: Job, news: Event | Saved | IrisError) -> None:
+        for listener in self.listeners:
+            listener(job, news)
 
     def _tell(self, job: Job, notices: list[str], event: Event) -> None:
+        self._pass_on(job, event)
         if isinstance(event, Notice) and event.bears_on_picture:
-            event = event if job.line is None else replace(event, text=f"line {job.line}: {event.text}")
+            event = replace(event, text=f"{job.place}: {event.text}") if str(job.place) else event
             notices.append(event.text)
         self.reporter(event)
 
@@ -103,15 +132,22 @@ class Runner:
         with self._spared(job):
             data = encoded.result()
             saving.note_image(data, drawn.record, job.path, job.request.metadata)
-            path, why = _write(job, data)
+            path, why = _stream(data) if self.destination and self.destination.streams else _write(job, data)
             self.made += 1
             if why:
                 self._tell(job, notices, Notice("output", why))
-            if loss := formats.loss(drawn.record, path):
+            if loss := formats.loss(drawn.record, job.path, job.request.quality):
                 self._tell(job, notices, Notice("output", loss))
             now = time.perf_counter()
             seconds = {"start": times.began - times.since, **drawn.seconds, "save": now - times.drawn}
-            self.reporter.saved(Saved(path, data, drawn, seconds, now - times.since, notices))
+            self.reporter.saved(saved := Saved(path, data, drawn, seconds, now - times.since, notices, job))
+            self._pass_on(job, saved)
+
+
+def _stream(data: bytes) -> tuple[Path, None]:
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+    return Path("-"), None
 
 
 def _write(job: Job, data: bytes) -> tuple[Path, str | None]:

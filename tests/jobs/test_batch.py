@@ -1,10 +1,10 @@
 import csv
+import errno
 import io
 import json
 import shlex
 import subprocess
 import tracemalloc
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +13,16 @@ from helpers import IRIS, environment, needs_symlinks, photo, pixels, spawn
 from hypothesis import given
 from hypothesis import strategies as st
 
-from iris_cli import IrisError
+from iris_cli import IrisError, files
 from iris_cli.images.formats import read_record
 from iris_cli.jobs.batch import cells
+from iris_cli.jobs.batch.checks import Checks
 from iris_cli.jobs.batch.reader import BatchFile
-from iris_cli.jobs.batch.rows import Batch
+from iris_cli.jobs.batch.rows import Batch, Expansion
 from iris_cli.jobs.destination import Destination
 from iris_cli.request import override
+
+pytestmark = pytest.mark.usefixtures("as_a_command")
 
 
 def rows(name, content):
@@ -28,8 +31,9 @@ def rows(name, content):
 
 
 def checked(name, content):
-    batch = Batch(BatchFile(name, io.BytesIO(content)), partial(override, {}), 1, Destination("out"))
-    batch.check(print)
+    file = BatchFile(name, io.BytesIO(content))
+    batch = Batch(file, lambda row, *_: (override({}, row), None), Destination("out"), Expansion())
+    Checks(batch, 0, print).without_model(print)
     return batch
 
 
@@ -83,6 +87,60 @@ WANT = [{"prompt": 'a cat, "Tom"', "width": 1024, "guidance": 2.5, "circular_x":
 )
 def test_tables_as_people_save_them(name, content):
     assert rows(name, content) == WANT
+
+
+@pytest.mark.parametrize("separator", ["\t", ",", ";"])
+def test_a_cell_may_begin_with_a_quoted_word(separator):
+    prompts = ['"O P E N" on a sign', '"Yes" or "No"', 'a 12" record', '"']
+    lines = ["prompt|seed", *(f"{prompt}|1" for prompt in prompts[:3]), '"""" |1', '"two\n""lines"" long"|1']
+    got = rows("x.tsv", "\r\n".join(lines).replace("|", separator))
+    assert got == [{"prompt": prompt, "seed": 1} for prompt in [*prompts, 'two\n"lines" long']]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("x.tsv", "Prompt\tCategory\tChallenge\tNote\na\tAbstract\tBasic\t\nb\tAnimals\tBasic\tsmall\n"),
+        ("x.jsonl", '{"Category": "x", "Challenge": [{"n": 1}], "prompt": "a"}\n{"Note": [], "prompt": "b"}\n'),
+    ],
+)
+def test_one_error_lists_every_unknown_column(iris, name, content):
+    Path(name).write_text(content)
+    iris("-f", name).refused(2, "'Category', 'Challenge', 'Note'", "--skip-columns", "Category,Challenge,Note")
+    iris("-f", name, "--skip-columns", "category").refused(2, "Challenge,Note")
+    done = iris("-f", name, "--skip-columns", "category, CHALLENGE", "--skip-columns", "Note", "--dry-run", "--json")
+    assert [json.loads(line)["prompt"] for line in done.out.splitlines()] == ["a", "b"]
+
+
+def test_a_size_is_a_width_and_a_height():
+    assert rows("x.csv", "prompt,Size\na,1024 X 768\n") == [{"prompt": "a", "width": 1024, "height": 768}]
+    for content, message in (("prompt,size\na,large", "1024x768"), ("prompt,size,width\na,64x64,128", "twice")):
+        with pytest.raises(IrisError, match=message):
+            rows("x.csv", content)
+
+
+def test_a_tilde_is_the_home_folder_in_every_path(iris, monkeypatch, tmp_path):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(home := tmp_path / "home"))
+    home.mkdir()
+    photo(64, 64).save(home / "in.png")
+    (home / "rows.csv").write_text("prompt,init,output\na,~/in.png,~draft\n")
+    assert iris("-f", "~/rows.csv", "-s", 1, "-o", "~/out", "--sheet=~/sheet.png").status == 0
+    assert iris("--from", "~/out/~draft.png", "--each", "~/in.png", "--each-as", "init", "-o=~/again.png").status == 0
+    assert {path.name for path in home.iterdir()} == {"in.png", "rows.csv", "out", "sheet.png", "again.png"}
+    assert list(Path().iterdir()) == [Path("home")]
+
+
+@pytest.mark.parametrize(("cause", "everywhere"), [(errno.EROFS, False), (errno.EDQUOT, False), (errno.EACCES, True)])
+def test_a_write_error_that_would_repeat_ends_the_batch(iris, monkeypatch, cause, everywhere):
+    def fsync(_):
+        if everywhere:
+            monkeypatch.setattr(files, "check_writable", lambda path: files.write_over(path, b""))
+        raise OSError(cause, "it fails")
+
+    Path("rows.txt").write_text("a\n" * 30)
+    monkeypatch.setattr(files.os, "fsync", fsync)
+    iris("-f", "rows.txt", "-s", 1, "-q").refused(1, "can't write", "it fails")
 
 
 def test_a_lone_column_keeps_its_commas():

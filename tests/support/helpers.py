@@ -76,3 +76,13 @@ def limits(pipeline):
 
 def notices(events, topic):
     return [event.text for event in events if isinstance(event, Notice) and event.topic == topic]
+
+
+def json_lines(done):
+    return [json.loads(line) for line in done.out.splitlines()]
+
+
+def written(done):
+    """The files of a run that went well."""
+    assert done.status == 0, done
+    return [Path(line) for line in done.out.splitlines()]

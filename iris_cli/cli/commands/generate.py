@@ -1,9 +1,9 @@
 """`iris generate`. Its flags follow from the declared settings, and cli/generate_run.py does the work."""
 
 import sys
-from typing import Any
 
 from iris_cli.cli.commands.shell import shell
+from iris_cli.cli.config import Flags
 from iris_cli.cli.flags import command
 from iris_cli.cli.options import DisplayOptions, Options
 from iris_cli.jobs.destination import Destination
@@ -13,11 +13,11 @@ from iris_cli.settings import declared
 
 
 @command(WRITTEN, declared(Options), declared(ModelSettings), declared(DisplayOptions))
-def generate(flags: dict[str, Any]) -> int:
+def generate(flags: Flags) -> int:
     """Make images from a prompt, or from a file of them."""
     if _means_the_shell(flags):
         assert shell.callback
-        return int(shell.callback(**flags))
+        return int(shell.callback(**flags.typed))
     options = Options.from_flags(flags)
 
     from iris_cli.cli.generate_run import run
@@ -25,7 +25,8 @@ def generate(flags: dict[str, Any]) -> int:
     return run(options)
 
 
-def _means_the_shell(flags: dict[str, Any]) -> bool:
+def _means_the_shell(flags: Flags) -> bool:
     """A model and no prompt, at a terminal, as in iris.c."""
-    fits = flags.keys() <= {parameter.name for parameter in shell.params} and not Destination(flags.get("output")).file
-    return "model" in flags and fits and sys.stdin.isatty() and sys.stdout.isatty()
+    fits = flags.typed.keys() <= {parameter.name for parameter in shell.params}
+    busy = flags.keys() & {"prompt", "embeddings", "prompts", "each", "sweep"} or Destination(flags.get("output")).file
+    return "model" in flags.typed and fits and not busy and sys.stdin.isatty() and sys.stdout.isatty()

@@ -4,17 +4,18 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Iterable
-from difflib import get_close_matches
+from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 from typing import Any
 
 from iris_cli.errors import UsageError
+from iris_cli.jobs.batch.source import Flags as Flags
+from iris_cli.jobs.batch.source import UnknownColumnsError
+from iris_cli.jobs.destination import FORMAT
 from iris_cli.jobs.executor import COUNT
 from iris_cli.request import WRITTEN
-from iris_cli.settings import File, Number, Setting, Switch, Whole, plain
-
-Flags = dict[str, Any]
+from iris_cli.settings import File, Number, Setting, Switch, Text, Whole, plain
+from iris_cli.tags import TAG, Verbatim
 
 
 def whole(written: str) -> int:
@@ -32,12 +33,19 @@ def number(written: str) -> float:
     return float(written.rstrip("%").replace(",", ".")) / (100 if written.endswith("%") else 1)
 
 
-COLUMNS = WRITTEN | {"count": COUNT, "output": Setting(File(), None, "A name inside the output folder.")}
+COLUMNS = WRITTEN | {
+    "count": COUNT,
+    "output": Setting(File(), None, "A name inside the output folder."),
+    "name": Setting(Text(longest=1000), None, "A template for that name."),
+    "format": Setting(FORMAT, None, "Of a name that has no suffix."),
+    "size": Setting(Text(), None, "The width and the height."),
+    "id": Setting(Text(longest=1000), None, "What events and seeds know the row by."),
+}
 NAMES = {
     plain(spelling): name
     for name, each in COLUMNS.items()
     for spelling in (name, *(each.flags or ()))
-    if len(spelling) > 2
+    if not re.fullmatch("-.", spelling)
 }
 SPREADSHEET_NUMBERS: dict[type, Callable[[str], float]] = {Whole: whole, Number: number}
 
@@ -53,10 +61,23 @@ def is_comment(line: str) -> bool:
     return bool(re.fullmatch(r"#?|# .*|```\w*", line.strip(), re.DOTALL))
 
 
-def unknown(name: str) -> UsageError:
-    close = get_close_matches(name[:40].lower(), COLUMNS, 1)
-    remedy = f"did you mean {close[0]}?" if close else "start its name with # to have it ignored"
-    return UsageError(f"{name[:40]!r} isn't a setting that a row can have; {remedy}")
+def is_skipped(name: str, skipped: Collection[str]) -> bool:
+    return name.startswith("#") or plain(name) in skipped
+
+
+def check_names(names: Iterable[str]) -> None:
+    if unknown := [name for name in names if not setting(name)]:
+        raise UnknownColumnsError(unknown)
+
+
+def read_cell(name: str, cell: object) -> Flags:
+    if name == "size":
+        if not (sides := re.fullmatch(r"(\d{1,9})\s*[x×*]\s*(\d{1,9})(\s*px)?", str(cell), re.IGNORECASE)):
+            raise UsageError(f"size is {str(cell)[:40]!r}, but must be a width and a height, such as 1024x768")
+        return {"width": _value("width", sides[1]), "height": _value("height", sides[2])}
+    if name == "lora" and isinstance(cell, str) and cell.lower() == "none":
+        return {"lora": ()}
+    return {name: cell if name == "id" and type(cell) is int else _value(name, cell)}
 
 
 def _value(name: str, cell: object) -> Any:
@@ -69,11 +90,13 @@ def _value(name: str, cell: object) -> Any:
             cell = str(cell)
         elif isinstance(kind, File):
             names = cell if kind.repeatable and isinstance(cell, list) else [cell]
-            if not all(isinstance(each, str) and "\0" not in each for each in names):
+            if not all(isinstance(each, dict) or (isinstance(each, str) and "\0" not in each) for each in names):
                 raise ValueError(kind.wanted)
             for each in names:
                 os.fsencode(str(each))
             cell = names if kind.repeatable else cell
+            if name == "output":  # a ~ there is only a name
+                return str(cell)
     except UnicodeEncodeError:
         encoding = sys.getfilesystemencoding()
         raise UsageError(f"{name} can't be a file's name in {encoding}; rename it, or use a UTF-8 locale") from None
@@ -82,24 +105,29 @@ def _value(name: str, cell: object) -> Any:
     return COLUMNS[name].read(name, cell)
 
 
-def read_flags(cells: Iterable[tuple[str, Any]]) -> Flags:
-    """Empty cells leave a setting to the command line."""
+def read_flags(cells: Iterable[tuple[str, Any]], skipped: Collection[str] = (), *, exact: bool = False) -> Flags:
+    """Empty cells leave a setting to the command line. `exact` values are Iris's own, and aren't tidied."""
+    cells = [(written, value) for written, value in cells if not is_skipped(written, skipped)]
+    check_names(written for written, _ in cells)
     flags: Flags = {}
-    for written, value in cells:
-        if written.startswith("#"):
-            continue
-        if (name := setting(written)) is None:
-            raise unknown(written)
-        if isinstance(value, str):
-            value = value.strip()
-        if value is None or value == "":
-            continue
-        kind, value = COLUMNS[name].kind, _value(name, value)
-        if name in flags and not kind.repeatable:
-            raise UsageError(f"{name} is given twice; keep one")
-        flags[name] = flags[name] + value if name in flags else value
-    if "prompt" not in flags:
-        raise UsageError("the row has no prompt; add one, or delete the row")
+    try:
+        for written, value in sorted(cells, key=lambda cell: setting(cell[0]) != "id"):
+            name, value = str(setting(written)), value.strip() if isinstance(value, str) and not exact else value
+            if value is None or (value == "" and not exact):
+                continue
+            own_size = exact and name in ("width", "height") and type(value) is int  # the request checks it
+            for each, read in ({name: value} if own_size else read_cell(name, value)).items():
+                if each in flags and not COLUMNS[each].kind.repeatable:
+                    raise UsageError(f"{each} is given twice; keep one")
+                flags[each] = flags[each] + read if each in flags else read
+        if "prompt" not in flags:
+            raise UsageError("the row has no prompt; add one, or delete the row")
+    except UsageError as error:
+        error.row = {"id": flags["id"]} if "id" in flags else {}
+        raise
+    for name in ("prompt", "negative_prompt") if exact else ():
+        if name in flags and not TAG.search(flags[name]):  # a tag has been added by hand
+            flags[name] = Verbatim(flags[name])
     return flags
 
 

@@ -1,39 +1,71 @@
-"""Turn a batch's rows into images to make, and check them all first."""
+"""Turn a run's rows into images to make: each row for each picture, sweep and copy, with its seed and its name."""
 
+import hashlib
 import os
+import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from iris_cli import files
-from iris_cli.errors import IrisError, UsageError
-from iris_cli.images import saving
-from iris_cli.jobs.batch.reader import BatchFile, Row
-from iris_cli.jobs.copies import check_request
+from iris_cli.errors import UsageError
+from iris_cli.images.formats import FORMATS
+from iris_cli.images.metadata import Record
+from iris_cli.jobs.batch.source import Flags, Row, RowSource
 from iris_cli.jobs.destination import Destination
-from iris_cli.jobs.executor import SHOWN_FAULTS, Executor, Job
-from iris_cli.request import PICTURE_SETTINGS, InputFile, Request, map_files, nth_seed
+from iris_cli.jobs.executor import Job, Place, Replaces
+from iris_cli.jobs.names import Template, without_paths
+from iris_cli.request import Request, map_files, nth_seed
+from iris_cli.text import file_stem
 
-SHORT_PROMPT = 1000  # bytes, which no tokenizer turns into more tokens than a model reads
-STAND_IN = InputFile("a reference", b"P5 1 1 255 \0")
-KINDS = 64  # of request, up to which the model is asked about each kind and not about each row
+if TYPE_CHECKING:
+    from iris_cli.images.replay import Replay
+    from iris_cli.jobs.each import Picture
+    from iris_cli.jobs.sweeps import Value
+    from iris_cli.jobs.wildcards import Wildcards
+
+
+class Settings(Protocol):
+    def __call__(self, row: Flags, swept: Flags, picture: Path | None) -> tuple[Flags, "Replay | None"]:
+        """A request's fields, and the earlier image that they come from. Its seed is None unless it has its own."""
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """How each row becomes images."""
+
+    count: int = 1
+    pictures: Sequence["Picture"] = ()
+    combinations: Sequence["Value"] = ()
+    wildcards: "Wildcards | None" = None
+    seed_by_content: bool = False
+    name: str | None = None  # a template
 
 
 class Entry(NamedTuple):
-    """A row that has been read."""
+    """A row that has been read, for one picture and one combination of the sweeps."""
 
-    line: int
+    place: Place
     request: Request
     copies: int
+    position: int  # of its first image in the run, from 0
+    offset: int  # of its first image's seed from the run's
     output: Path | None
-    position: int  # of its first image in the batch, from 0
+    template: Template | None
+    format: str | None
+    label: str  # its combination, as part of a name
+    replay: "Replay | None"
 
     @property
     def own_seed(self) -> int | None:
         return None if self.request.seed == -1 else self.request.seed
+
+    def seed(self, run_seed: int, copy: int) -> int:
+        return nth_seed(run_seed, self.offset + copy) if self.own_seed is None else nth_seed(self.own_seed, copy)
 
     def outputs(self) -> Iterator[Path]:
         if self.output is not None:
@@ -42,145 +74,164 @@ class Entry(NamedTuple):
 
 
 class Batch:
-    def __init__(
-        self,
-        file: BatchFile,
-        fields: Callable[[Mapping[str, Any]], dict[str, Any]],
-        count: int,
-        destination: Destination,
-    ) -> None:
-        """`fields` lays a row's settings over the command line's."""
-        self.file, self.fields, self.count, self.destination = file, fields, count, destination
-        self.total = 0
-        self._kinds: set[Request] = set()
-        self._named: dict[str, int] = {}  # each row's output, with its line
-        self._readers: dict[object, int | None] = {}  # each input file, with the line of its only image if it has one
-
-    def _read(self, row: Row, position: int) -> Entry:
-        flags = row.flags()
-        count, name = flags.pop("count", self.count), flags.pop("output", None)
-        fields = self.fields(map_files(flags, lambda written, _: self.file.folder / written))
-        fields["seed"] = flags.get("seed")  # the command line's is the run's
-        output = self.destination.inside(name) if name else self.destination.file if self.total == 1 else None
-        return Entry(row.line, Request(**fields), count, output, position)
+    def __init__(self, source: RowSource, settings: Settings, destination: Destination, expansion: Expansion) -> None:
+        self.source, self.settings, self.destination, self.expansion = source, settings, destination, expansion
+        self.pictures: Sequence[Picture | None] = list(expansion.pictures) or [None]
+        self.total = 0  # known once it has been checked
+        self.named: dict[str, Place] = {}  # the spelling of each output that a row or a picture names
+        self.describe: Callable[[Request], Record] | None = None  # the open model's
+        self.date = date.today().isoformat()
 
     def entries(self) -> Iterator[Entry]:
-        position = 0
-        for row in self.file.rows():
-            yield (entry := self._read(row, position))
-            position += entry.copies
+        position = offset = 0
+        for number, row in enumerate(self.source.rows(), 1):
+            flags = row.flags()
+            for picture in self.pictures:
+                for entry in self.expand(row, number, flags, picture):
+                    yield entry._replace(position=position, offset=entry.offset or offset)
+                    position += entry.copies
+                offset += entry.copies  # all combinations share their seeds
 
-    def check(self, report: Callable[[str], None]) -> None:
-        """Check all that needs no model."""
-        total, check_once = 0, lru_cache(KINDS)(check_request)
+    def expand(self, row: Row, number: int, flags: Flags, picture: "Picture | None") -> Iterator[Entry]:
+        """The entries of the row of that number, without their positions."""
+        expansion, flags = self.expansion, dict(flags)
+        place = Place(row.line, flags.pop("id", None), picture and picture.path)
+        count, format = flags.pop("count", expansion.count), flags.pop("format", None)
+        name, template = flags.pop("output", None), flags.pop("name", None)
+        if name and template:
+            raise UsageError("the row has both an output and a name; keep one")
+        template = template or (None if self.destination.file else expansion.name)
+        template = None if name or self.destination.streams else template
+        output = self.destination.inside(name, format) if name else None
+        key = place.id if place.id is not None else re.sub(r"\.\w+$", "", name.replace("\\", "/")) if name else None
+        if picture and not template:
+            ending = "" if row.line is None else "-" + file_stem(str(number if key is None else key))
+            suffix = output.suffix if output else self.destination.suffix(format)
+            output = self.destination.inside(picture.name + ending + suffix)
+        flags = self._located(flags)
+        for label, swept in self._labelled:
+            fields, replay = self.settings(flags, swept, place.picture)
+            request = Request(**fields)
+            own = output and output.with_stem(output.stem + label)
+            if not template and self.total == 1 and self.destination.file and (picture or not output):
+                own = self.destination.file
+            offset = 0
+            if expansion.seed_by_content:
+                content = key if key is not None else flags.get("prompt", "" if "prompt" in swept else request.prompt)
+                offset = _hashed(content, picture and picture.name)
+            yield Entry(place, request, count, 0, offset, own, template and Template(template), format, label, replay)
 
-        def check_row(entry: Entry) -> None:
-            nonlocal total
-            total, path, kind = total + entry.copies, entry.output or self.destination.file, _kind(entry.request)
-            if len(self._kinds) <= KINDS:
-                self._kinds.add(_for_model(kind))
-            check_once(kind, path and Path(f"image{path.suffix}"))
-            for output in entry.outputs():
-                if (other := self._named.setdefault(_spelling(output), entry.line)) != entry.line:
-                    raise UsageError(f"its output {output.name} is also that of line {other}; rename one")
-            for found in set(map(files.identity, entry.request.files())):
-                self._readers[found] = None if found in self._readers or entry.copies > 1 else entry.line
+    @cached_property
+    def _labelled(self) -> list[tuple[str, Flags]]:
+        """Each combination with a label for its files' names, or with its number if two labels would be alike."""
+        values = self.expansion.combinations
+        labels = [
+            "-" + file_stem("-".join(without_paths(word) for word in re.split("=|, ", each.label))) for each in values
+        ]
+        if len(set(map(str.casefold, labels))) < len(labels):
+            labels = [f"-{number}" for number in range(1, len(labels) + 1)]
+        return [(label, each.flags) for label, each in zip(labels, values, strict=True)] or [("", {})]
 
-        self._check_rows(check_row, report)
-        if not total:
-            raise UsageError(f"{self.file.name} holds no prompts; write one on each line")
-        self.total = total
+    def _located(self, flags: Flags) -> Flags:
+        """With its files found from the batch file's folder. A LoRA that isn't there may be a name."""
+        folder = self.source.folder
 
-    def check_with(self, executor: Executor, report: Callable[[str], None]) -> None:
-        """Check what only the model knows."""
+        def locate(file: str | dict[str, Any], _: str) -> Path:
+            from iris_cli.images import inputs
 
-        @lru_cache(KINDS)
-        def fault(kind: Request) -> IrisError | None:
-            try:
-                executor.check(kind)
-            except IrisError as error:
-                return error
-            return None
+            return inputs.locate(file, folder) if isinstance(file, dict) else folder / file
 
-        def check_row(entry: Entry) -> None:
-            if error := fault(_for_model(_kind(entry.request))):
-                raise error
+        def beside(name: str) -> str:
+            there = any(os.path.isfile(folder / each) for each in (name, name.rpartition(":")[0]))  # noqa: PTH113
+            return str(folder / name) if there else name
 
-        if len(self._kinds) > KINDS or any(map(fault, self._kinds)):
-            self._check_rows(check_row, report)
+        return map_files(flags, locate) | ({"lora": list(map(beside, flags["lora"]))} if "lora" in flags else {})
 
-    def _check_rows(self, check: Callable[[Entry], None], report: Callable[[str], None]) -> None:
-        """Report the first faults by line, and raise the last."""
-        faults = []
-        try:
-            for row in self.file.rows():
-                try:
-                    check(self._read(row, 0))
-                except IrisError as error:
-                    faults.append(self.file.fault(row.line, error))
-                    if len(faults) == SHOWN_FAULTS:
-                        raise UsageError(f"stopped checking {self.file.name} after {SHOWN_FAULTS} faults") from error
-        except UsageError as error:
-            faults.append(error)
-        for fault in faults[:-1]:
-            report(str(fault))
-        if faults:
-            raise faults[-1]
+    def request(self, entry: Entry, seed: int) -> Request:
+        """That of the entry's image with this seed."""
+        request, wildcards = entry.request, self.expansion.wildcards
+        if not wildcards:
+            return replace(request, seed=seed)
+        prompt, negative = (wildcards.expand(text, seed) for text in (request.prompt, request.negative_prompt))
+        return replace(request, seed=seed, prompt=prompt, negative_prompt=negative)
 
     def jobs(self, seed: int, overwrite: bool = False) -> Iterator[Job]:
+        given: dict[str, Iterator[Path]] = {}  # the further names of each that a template has given
+
+        def fresh(path: Path) -> Path:
+            names = given.setdefault(spelling(path), files.variants(path))
+            return next(each for each in names if not self.is_output(each) and _is_new(each, path, given))
+
         for entry in self.entries():
-            outputs, own = entry.outputs(), entry.own_seed
+            outputs = entry.outputs()
             for copy in range(entry.copies):
-                path = next(outputs, None) or self._unclaimed(
-                    self.destination.numbered(entry.position + copy + 1, entry.request.prompt)
-                )
-                request = replace(
-                    entry.request, seed=nth_seed(seed, entry.position + copy) if own is None else nth_seed(own, copy)
-                )
-                yield Job(
-                    request,
-                    path,
-                    "any" if overwrite else "own" if path == self.destination.file else "none",
-                    bool(entry.output),
-                    entry.line,
-                )
+                request, position = self.request(entry, entry.seed(seed, copy)), entry.position + copy
+                if (path := next(outputs, None)) is None:
+                    path = self.made_up(entry, request, position)
+                    path = fresh(path) if entry.template else self._unclaimed(path)
+                replaces: Replaces = "any" if overwrite else "own" if path == self.destination.file else "none"
+                named = bool(entry.output)
+                own = named and entry.place.line is not None and path != self.destination.file
+                output = path.relative_to(self.destination.folder).as_posix() if own else None
+                yield Job(request, path, replaces, named, entry.place, position, output)
+
+    def made_up(self, entry: Entry, request: Request, position: int) -> Path:
+        destination = self.destination
+        if entry.template:
+            name = entry.template.fill(lambda field: self._value(field, entry, request, position))
+            last = entry.template.parts[-1]
+            has_suffix = not last[1] and last[0].lower().endswith(tuple(FORMATS))
+            return destination.inside(name if has_suffix else name + destination.suffix(entry.format))
+        if entry.place.line is None and not entry.label and not destination.file:
+            return destination.single(request.text, request.seed or 0)
+        return destination.numbered(position + 1, request.text, entry.format, entry.label)
+
+    def _value(self, field: str, entry: Entry, request: Request, position: int) -> object:
+        picture = entry.place.picture or request.init or next(iter(request.inputs), None)
+        own: dict[str, object] = {
+            "index": position + 1,
+            "id": entry.place.id,
+            "date": self.date,
+            "prompt": request.text,
+        }
+        own |= {"input": picture and Path(str(picture)).stem, "lora": request.loras() or None}
+        value = own[field] if field in own else getattr(request, field, None)
+        if value is not None or field in ("id", "input") or not self.describe:
+            return value
+        record = self.describe(request)  # it is the model's to say
+        named = [each for each in record.get("files", ()) if each["part"] == {"model": "transformer"}.get(field, field)]
+        if field == "model":
+            return Path(named[0]["name"]).stem if named else record["model"].rpartition("/")[2]
+        return (
+            [f"{each['name']}:{each['scale']:g}" for each in named]
+            if field == "lora"
+            else record["settings"].get(field)
+        )
 
     def is_output(self, path: Path) -> bool:
         """Whether some row names it."""
-        return bool(self._named) and _spelling(path) in self._named
+        return bool(self.named) and spelling(path) in self.named
 
     def _unclaimed(self, path: Path) -> Path:
         return next(each for each in files.variants(path) if not self.is_output(each))
 
-    def check_outputs(self, jobs: Iterable[Job], reads: list[object]) -> None:
-        """Refuse to replace a file that is to be kept. `reads` are the run's files besides its rows' own."""
-        for job in jobs:
-            if job.replaces != "none" and (found := files.identity(job.path)):
-                saving.check_replaceable(job.path, [*reads, *job.request.files()], job.replaces == "any")
-                if self._readers.get(found, job.line) != job.line:
-                    raise self.file.fault(
-                        job.line or 0, f"another image of this run reads {job.path}; choose another output"
-                    )
+
+def _is_new(variant: Path, path: Path, given: dict[str, Iterator[Path]]) -> bool:
+    """It claims the variant, which a template could also give as it is."""
+    if variant == path:
+        return True
+    if spelling(variant) in given:
+        return False
+    next(given.setdefault(spelling(variant), files.variants(variant)))
+    return True
 
 
-def _kind(request: Request) -> Request:
-    """The request, less all that no check depends on."""
-    short = len(request.prompt.encode()) <= SHORT_PROMPT
-    return replace(
-        request,
-        prompt="" if short else request.prompt,
-        seed=None,
-        inputs=tuple(request.inputs),
-        sigmas=request.sigmas and tuple(request.sigmas),
-    )
+def _hashed(*content: object) -> int:
+    """From 1 to 2³², so that a seed stays exact in a spreadsheet. Stored pictures depend on it: never change it."""
+    text = unicodedata.normalize("NFC", "\0".join(str(each) for each in content if each is not None))
+    return 1 + int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:4], "big")
 
 
-def _for_model(request: Request) -> Request:
-    """A model cares how many references there are, and not for any picture. So none is sent to a server twice."""
-    cleared = {name: getattr(Request, name) for name in (*PICTURE_SETTINGS, "width", "height")}
-    return replace(request, inputs=(STAND_IN,) * len(request.inputs), **cleared)
-
-
-def _spelling(path: Path) -> str:
+def spelling(path: Path) -> str:
     """The same for all names that Windows or macOS would take for one file."""
     return unicodedata.normalize("NFC", os.path.realpath(path)).casefold()
