@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 CONNECT_SECONDS = 10
 RAY_PORT = 6379
+TOKEN = secrets.token_hex()  # for all private clusters of this process, since Ray keeps the first that it reads
 STORE_BYTES = 1 << 30  # for images on their way; left alone, Ray sets aside a third of the memory
 Place = tuple[str | None, dict[str, Any]]  # a worker's device, or None for its machine's GPU, and what it asks Ray for
 # Ray reads these when it is imported.
@@ -70,7 +71,7 @@ def secluded() -> Iterator[None]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this is what keeps Ray on loopback
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(),
+        "RAY_AUTH_TOKEN": TOKEN,
     }
     with ExitStack() as stack:
         stack.enter_context(patch.dict(os.environ, RAY_SETTINGS | settings))
