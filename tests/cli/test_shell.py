@@ -193,7 +193,16 @@ def test_the_editing_settings_take_numbered_images(shell, exact):
     photo(64, 64).convert("L").save("mask.png")
     Path("saved.toml").write_text("seed = 1\nupscale-strength = 0.8")
     done = shell(
-        *("a cat", "!init $1", "!upscale 1.5", "a cat", "!upscale default", "!outpaint 16,0,0,0", "a cat"),
+        *(
+            "a cat",
+            "!size 96x80",
+            "!init $1",
+            "!upscale 1.5",
+            "a cat",
+            "!upscale default",
+            "!outpaint 16,0,0,0",
+            "a cat",
+        ),
         *("!outpaint default", "!mask-invert", "!mask mask.png", "!mask-blur 2", "!mask-crop 8", "a cat"),
         *("!init default", "a cat"),
         flags=("--config", "saved.toml", "-s", 1),
@@ -258,6 +267,17 @@ def test_tab(loras, line, offers):
 def test_wildcards_follow_each_images_seed(shell):
     done = shell("!explore 4 {a|b|c}{d|e|f}", "help", "exit", "never drawn", flags=("-S", 0, "-s", 1, "--wildcards"))
     assert [read_record(Path(path))["settings"]["prompt"] for path in done.out.split()] == ["cf", "af", "cf", "ae"]
+
+
+def test_formats_and_names(shell):
+    done = shell(
+        *("a cat", "!save copy.jpeg", "!save", "!name ../{seed}", "!name {sead}", "!format webp"),
+        *("!name {model}/{index:02}-{input}-{steps}", "$ b", "!name default", "!format default", "c"),
+        flags=("-S", 1, "-s", 1, "--format", "jpg", "--name", "{prompt}.{width}"),
+    )
+    assert done.out.split() == ["out/a-cat.64.jpg", "out/small/02-a-cat.64-1.webp", "out/00003-c.png"]
+    assert len({Path(each).read_bytes() for each in ("out/a-cat.64.jpg", "copy.jpeg", "a-cat-1.jpg")}) == 1
+    assert len(re.findall("^iris: ", done.err, re.MULTILINE)) == 2
 
 
 def test_a_repeated_prompt_is_not_encoded_again(shell):

@@ -2,15 +2,15 @@
 
 from iris_cli.cli.config import Flags
 from iris_cli.cli.flags import command
-from iris_cli.cli.options import DisplayOptions
+from iris_cli.cli.options import DisplayOptions, Options
 from iris_cli.model_settings import ModelSettings
-from iris_cli.request import FILES, IMAGE, OUTPUT, WRITTEN
+from iris_cli.request import FILES, OUTPUT, WRITTEN
 from iris_cli.settings import File, Setting, Switch, declared, take
 
 OWN = {
     "output": Setting(File("FOLDER"), OUTPUT, "Where every image goes. [a new temporary folder]", ("-o", "--output")),
     "overwrite": Setting(Switch(), OUTPUT, "Let !save replace any file."),
-    "wildcards": Setting(File("[DIR]"), IMAGE, "Expand {a|b} and __file__ in prompts, by each image's seed."),
+    **{name: declared(Options)[name] for name in ("wildcards", "format", "name")},
 }
 IMAGES = {name: each for name, each in WRITTEN.items() if name not in ("prompt", *FILES)}
 SHOWN = {name: declared(DisplayOptions)[name] for name in ("verbose", "show", "show_steps", "zoom")}

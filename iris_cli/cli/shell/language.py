@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from iris_cli import tags
 from iris_cli.cli.flags import describe
-from iris_cli.cli.options import DisplayOptions
+from iris_cli.cli.options import DisplayOptions, Options
 from iris_cli.errors import UsageError
 from iris_cli.files import expand_home
 from iris_cli.jobs.batch.guess import foreign_option
@@ -109,9 +109,11 @@ def _syntax(name: str, setting: Setting) -> Syntax:
     )
 
 
+NAMING = ("format", "name")
 IN_A_LINE = ("prompt", "embeddings", "inputs")
 SETTINGS = {name: each for name, each in WRITTEN.items() if name not in IN_A_LINE}
 SETTINGS |= {name: declared(DisplayOptions)[name] for name in ("show", "show_steps", "zoom")}
+SETTINGS |= {name: declared(Options)[name] for name in NAMING}
 COMMANDS = {name.replace("_", "-"): _syntax(name, each) for name, each in SETTINGS.items()}
 COMMANDS |= {
     "power": COMMANDS["power-alpha"]._replace(about=SETTINGS["power"].help),

@@ -19,6 +19,7 @@ from iris_cli.cache import cache_folder
 from iris_cli.cli.display import Display
 from iris_cli.cli.options import DisplayOptions
 from iris_cli.cli.shell.language import COMMANDS, SETTINGS, Command, in_commands, parse
+from iris_cli.cli.shell.naming import checked_name
 from iris_cli.cli.shell.session import Session, in_effect
 from iris_cli.engine.loading import open_pipeline
 from iris_cli.errors import IrisError, UsageError, first_line
@@ -89,21 +90,24 @@ def run(
     output: str | None = None,
     overwrite: bool = False,
     wildcards: str | None = None,
+    format: str | None = None,
+    name: str | None = None,
 ) -> int:
     fields = override({}, written)
     Request(**in_effect(fields))
     expander = None if wildcards is None else Wildcards(wildcards)
-    destination, typed = Destination(output), sys.stdin.isatty()
+    destination, typed = Destination(output, format), sys.stdin.isatty()
     display = Display(replace(DisplayOptions(show=sys.stderr.isatty(), zoom=1), **shown))
-    if destination.file:
+    name = checked_name(name, destination) if name else None
+    if destination.file or destination.streams:
         raise UsageError("the shell's -o is a folder for all its images; end the name in /")
     if output:
         destination.prepare()
     with display:
         keep_warm.make_room(display)
         executor = LocalExecutor(open_pipeline(model, display))
-    destination = destination if output else Destination(tempfile.mkdtemp(prefix="iris-") + "/")
-    session, failed = Session(executor, display, destination, fields, overwrite, expander), False
+    destination = destination if output else Destination(tempfile.mkdtemp(prefix="iris-") + "/", format)
+    session, failed = Session(executor, display, destination, fields, overwrite, expander, name), False
     display.begin(executor.origin)
     display.say(f"{executor.origin.model} on {executor.origin.device}; images go to {destination.folder}")
     if typed:

@@ -7,11 +7,12 @@ from typing import Any
 
 from iris_cli import files
 from iris_cli.cli.display import Display
-from iris_cli.cli.shell.language import HELP, Command, Default, Draw, Reference
+from iris_cli.cli.shell.language import HELP, NAMING, Command, Default, Draw, Reference
+from iris_cli.cli.shell.naming import checked_name, path_of
 from iris_cli.errors import UsageError
 from iris_cli.events import Event, Notice
 from iris_cli.images import formats, inputs, saving
-from iris_cli.images.metadata import Record, is_composite
+from iris_cli.images.metadata import is_composite
 from iris_cli.images.pictures import check_files, read_original, read_picture
 from iris_cli.jobs.destination import Destination
 from iris_cli.jobs.executor import Executor, Job
@@ -31,12 +32,13 @@ class Session:
         fields: dict[str, Any],
         overwrite: bool,
         wildcards: Wildcards | None,
+        name: str | None,
     ) -> None:
         self.executor, self.display, self.destination, self.overwrite = executor, display, destination, overwrite
         self.fields = fields  # the settings in force
-        self.wildcards = wildcards
+        self.wildcards, self.name = wildcards, name
         self.images: list[Path | InputFile] = []  # $1, $2 and so on. A loaded picture stays in memory
-        self.record: Record = {}  # of the last image that was made
+        self.latest: Saved | None = None  # the last image that was made
         self.interrupted = False
         self.images_done, self.clear, self.error = display.images_done, display.clear, display.error  # as a Reporter
 
@@ -56,6 +58,8 @@ class Session:
             self._load(Path(line.value))
         elif line.name == "lora":
             self.display.say(self._set_loras(line.value))
+        elif line.name in NAMING:
+            self.display.say(self._set_naming(*line))
         elif isinstance(line.value, Reference):
             self.display.say(self._set(line.name, self._image(line.value.number)))
         else:
@@ -74,21 +78,25 @@ class Session:
 
     def saved(self, image: Saved) -> None:
         self.display.saved(image)
-        self.record = image.drawn.record
+        self.latest = image
         self._add(image.path)
 
     def _draw(self, line: Draw) -> None:
         fields: dict[str, Any] = dict(
             in_effect(self.fields), prompt=line.prompt, inputs=[self._image(each) for each in line.references]
         )
-        if line.size or line.references:
+        reworks = fields.get("init") and fields.keys() & {"mask", "outpaint", "upscale"}
+        if line.size or line.references or reworks:
             fields["width"], fields["height"] = line.size or (None, None)
         seed = fields["seed"] if fields.get("seed", -1) >= 0 else random_seed()
         requests = [self._request(fields, nth_seed(seed, copy)) for copy in range(line.copies)]
-        if line.copies > 1:  # one image is refused as quickly by making it
-            self.executor.check(requests[0])
-        numbered = enumerate(requests, len(self.images) + 1)
-        jobs = [Job(request, self.destination.numbered(number, request.text)) for number, request in numbered]
+        jobs = [
+            Job(request, path_of(request, number, self.executor, self.destination, self.name))
+            for number, request in enumerate(requests, len(self.images) + 1)
+        ]
+        for job in jobs:
+            self.executor.check(job.request)
+            formats.check_fits(job.request, job.path)
         Runner(self.executor, self, self.display.options.show_steps).run(jobs, line.copies, time.perf_counter())
 
     def _request(self, fields: dict[str, Any], seed: int) -> Request:
@@ -109,13 +117,19 @@ class Session:
         self._add(file)
 
     def _save(self, where: str | None, overwrite: bool) -> None:
-        if isinstance(source := self._image(None), InputFile):
+        if isinstance(source := self._image(None), InputFile) or not self.latest:
             raise UsageError("the latest image is one that you loaded; edit it first, with $ PROMPT")
-        record, destination, level = self.record, Destination(where), self.fields.get("metadata")
+        record, destination = self.latest.drawn.record, Destination(where, self.destination.format)
+        level, quality, made = self.fields.get("metadata"), self.fields.get("quality"), self.latest.job.request
+        if destination.streams:
+            raise UsageError("!save writes to a file or a folder; name one")
         destination.prepare()
         path = destination.file or destination.single(record["settings"]["prompt"], record["settings"]["seed"])
-        image = read_original(source).image() if is_composite(record) else read_picture(source)
-        data = formats.encode(image, record, path, level, quality := self.fields.get("quality"))
+        if (formats.format_of(path), level, quality) == (formats.format_of(source), made.metadata, made.quality):
+            data = self.latest.data  # a JPEG would lose detail each time it is compressed
+        else:
+            image = read_original(source).image() if is_composite(record) else read_picture(source)
+            data = formats.encode(image, record, path, level, quality)
         saving.note_image(data, record, path, level)
         if destination.file:
             reads = [*map(str, self.images), self.fields.get("init"), self.fields.get("mask")]
@@ -132,6 +146,13 @@ class Session:
         if loss := formats.loss(record, path, quality):
             self.display(Notice("output", loss))
         self.display.say(f"saved {path}")
+
+    def _set_naming(self, command: str, value: Any) -> str:
+        if value is not None and command == "format":
+            self.destination.format = None if value is Default else value
+        elif value is not None:
+            self.name = None if value is Default else checked_name(value, self.destination)
+        return f"format: {self.destination.format or 'png'}" if command == "format" else f"name: {_spelt(self.name)}"
 
     def _set_loras(self, names: Any) -> str:
         """They are read now, so that a wrong one is refused here and changes nothing."""
