@@ -4,16 +4,17 @@ import html
 import json
 from pathlib import Path
 
+import numpy as np
 import piexif
 import piexif.helper
 import pytest
-from helpers import JSON, photo
+from helpers import JSON, photo, pixels
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import PngImagePlugin
 
 from iris_cli import Request
-from iris_cli.images import a1111, comfy, foreign, png
+from iris_cli.images import a1111, comfy, foreign, formats, png
 from iris_cli.images.replay import Replay
 
 A1111 = (
@@ -139,6 +140,25 @@ def test_comfyui_with_a_second_pass_and_a_second_output():
     first, second = (comfy.read(text, name, (1, 1)) for name in ("x_00001_.png", "large_00001_.png"))
     assert (first.settings, first.unused) == (second.settings, [])
     assert second.unused == ["a further KSampler", "the node LatentUpscaleBy"]
+
+
+def test_iris_c_has_only_a_seed(iris):
+    iris("--from", with_texts(**{"iris:seed": "7"})).refused(2, "no prompt", "-p")
+    assert iris("--from", "x.png", "-p", "a cat", "-s", 1, "-o", "a.png").status == 0
+    assert [formats.read_record(Path("a.png"))["settings"][name] for name in ("seed", "width", "rng")] == [
+        7,
+        80,
+        "iris",
+    ]
+
+
+def test_from_takes_what_it_can_and_lists_the_rest(iris, exact):
+    done = iris("--from", with_texts(parameters=A1111), "--dtype", "f32", "-o", "a.png")
+    assert np.array_equal(pixels("a.png"), exact.generate(Request(**CORE)).image)
+    for listed in (done.err, iris("info", "x.png").out):
+        assert all(words in listed for words in ("AUTOMATIC1111", "model dream", "LoRA ink", "Karras", "Clip skip"))
+    assert json.loads(iris("info", "x.png", "--json").out)["settings"] == CORE | {"lora": []}
+    iris("--from", "x.png", "--strict").refused(1, "Karras", "--strict")
 
 
 def test_a_name_never_leads_to_a_path_or_to_the_hub(small):

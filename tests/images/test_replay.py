@@ -273,3 +273,18 @@ def test_format_1_keeps_its_small_lone_reference(side, count, shift, want):
     origin = ORIGIN._replace(format1={"fingerprint": "", "files": {}, "shifts": [shift, shift]})
     assert format1.complete(metadata.parse(json.dumps(old), Path("x")), origin)["settings"]["reference_size"] == want
     assert format1.with_old_defaults(old["settings"], Request(), origin)["reference_size"] == want
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_the_json_of_info_is_a_row(iris, small, whole):
+    lora = write_lora(small, "away/ink.safetensors", 43)
+    photo(300, 40, 44).save("away/in.png")
+    flags = ["-s", "1", "--init", "away/in.png", "--outpaint", "8", "--sigmas", "0.9", "--circular-x"]
+    assert iris("-p", " a cat\n", *flags, "--lora", f"{lora}:0.5", "-o", "a.png").status == 0
+    row = json.loads(iris("info", "a.png", "--json").out)
+    Path("rows.jsonl").write_text(json.dumps(row if whole else row["settings"]))
+    assert iris("-f", "rows.jsonl", "-o", "b.png").status == 0
+    assert Path("a.png").read_bytes() == Path("b.png").read_bytes()
+    photo(300, 40, 45).save("away/in.png")
+    done = iris("-f", "rows.jsonl")
+    assert done.status and "in.png isn't here or has changed" in done.err
