@@ -71,7 +71,7 @@ def test_overwrite_never_changes_what_a_later_image_reads(iris):
     photo(64, 64).save("x-00001.png")
     iris(*CAT, "--init", "x-00001.png", "--count", 2, "-o", "x.png", "--overwrite").refused(1, "x-00001.png")
     Path("rows.csv").write_text("prompt,init,output\na,,x-00001.png\nb,x-00001.png,\n")
-    iris("-f", "rows.csv", "--overwrite").refused(2, "line 2", "reads")
+    iris("-f", "rows.csv", "--overwrite").refused(2, "line 2", "is read")
     Path("rows.csv").write_text("prompt,init,output\na,x-00001.png,x-00001.png\n")
     assert iris("-f", "rows.csv", "-s", 1, "--overwrite").out == "x-00001.png\n"
 
