@@ -11,7 +11,7 @@ from iris_cli.errors import IrisError, UsageError
 from iris_cli.files import expand_home
 from iris_cli.model_settings import PARTS, ModelSettings
 from iris_cli.request import NEEDS, OUTPUT, WRITTEN, override
-from iris_cli.settings import File, Setting, Switch, Text, declared
+from iris_cli.settings import File, Setting, Switch, Text, declared, plain
 
 if TYPE_CHECKING:
     from iris_cli.cli.config_file import ConfigFile
@@ -42,7 +42,7 @@ YIELDS_TO = {
 }
 # A saved setting waits until one of these is there.
 WAITS_FOR = {name: others for name, (others, _) in NEEDS.items()}
-WAITS_FOR |= {"zoom": ("show", "show_steps"), "resume": ("prompts", "each", "sweep", "count")}
+WAITS_FOR |= {"zoom": ("show", "show_steps"), "resume": ("prompts", "each", "sweep", "copies")}
 # A saved setting is left out if any of these is there, wherever that comes from.
 NOT_WITH = {
     "keep_warm": ("server", "ray", "devices"),
@@ -166,7 +166,12 @@ def _read(path: Path, settings: Mapping[str, Setting]) -> "ConfigFile":
 
 
 def _under(above: Mapping[str, Any], saved: Mapping[str, Saved]) -> dict[str, Saved]:
-    return {name: each for name, each in saved.items() if not _gives_way(name, saved, above)}
+    kept = {name: each for name, each in saved.items() if not _gives_way(name, saved, above)}
+    if sweeps := kept.pop("sweep", None):
+        fixed = set(map(plain, above))
+        if left := tuple(each for each in sweeps.value if plain(each.partition("=")[0]) not in fixed):
+            kept["sweep"] = sweeps._replace(value=left)
+    return kept
 
 
 def _gives_way(name: str, saved: Mapping[str, Saved], above: Mapping[str, Any]) -> bool:
@@ -195,8 +200,9 @@ def _unused_in_replay(source: str | None, backend: str | None) -> set[str]:
 
 
 def _present(values: Mapping[str, Any]) -> set[str]:
-    """The names of those that are set, with `devices` for a list of them and `stdout` for `-o -`."""
+    """The names of those that are set, with `devices` and `copies` for several, and `stdout` for `-o -`."""
     more = {"devices": "," in (values.get("device") or ""), "stdout": values.get("output") == "-"}
+    more["copies"] = (values.get("count") or 1) > 1
     return {name for name, value in {**values, **more}.items() if value is not False and value not in (None, "")}
 
 

@@ -84,6 +84,9 @@ def test_the_users_file_is_in_their_config_folder():
         ("model = 'a'\nvae = 'v'\nlora = 'l'\nsteps = 2", "-d b", "steps"),
         ("model = 'a'\nvae = 'v'", "-d a", "vae"),
         ("vae = 'v'", "-d b", "vae"),
+        ("sweep = 'steps=1,2'\ncount = 1\nresume = true", "-s 3", "count"),
+        ("sweep = 'steps=1,2'\nresume = true", "-g 3", "resume sweep"),
+        ("json = true\nsheet = 's.png'\nkeep-warm = '1m'", "-o - --ray auto", ""),
         ("strength = 0.5\nmask-blur = 4\nupscale-strength = 0.2\nzoom = 2\nresume = true", "", ""),
         ("strength = 0.5\nmask-blur = 4\nwidth = 512", "--init a.png", "strength"),
         ("[preset.wide]\nwidth = 512", "--init a.png --preset wide", "width"),
@@ -130,6 +133,7 @@ def test_a_replay_ignores_saved_defaults(iris, saved, monkeypatch):
     )
     (again,) = iris("--from", first, "--device", "cpu").out.split()
     assert again.startswith("picks/") and np.array_equal(pixels(again), pixels(first))
+    assert flags_of("--each picks --each-as from").keys() == {"each", "each_as", "output", "backend"}
     assert flags_of(f"--from {first} --preset more").keys() == {"source", "output", "steps"}
     monkeypatch.delenv("IRIS_MODEL")
     saved("backend = 'cpu'\nmodel = 'mine'\nsteps = 2")
@@ -247,6 +251,14 @@ def test_iris_config_prints_each_default_and_its_origin(command, saved, monkeypa
     assert path.as_posix() in text and "\x1b" not in text
     assert {"steps = 3 # preset p", "seed = 2 # config file", "model-path = ['b', 'c'] # $IRIS_MODEL_PATH"} < lines
     assert {"# sampler # built in: euler", "# model # built in: klein-4b", "# port # built in: 8000"} < lines
+
+
+def test_what_iris_config_prints_is_a_config_file(command, saved):
+    path = saved(
+        "keep-warm = '1h30m'\noutpaint = 8\nsweep = 'steps=1,2'\nwildcards = true\nno-mmap = true\ninput = 'a'"
+    )
+    before = ConfigFile(path, SETTINGS).defaults
+    assert ConfigFile(saved(command("config").out), SETTINGS).defaults == before and len(before) == 6
 
 
 VALUES = st.text(max_size=12) | st.text("C:\\\"'#=, \n]", max_size=12)

@@ -10,7 +10,7 @@ import click
 
 from iris_cli.cli.config import FLAGS, Config, Saved
 from iris_cli.cli.flags import GROUPS, Command, Flag, all_settings
-from iris_cli.settings import Setting, Switch
+from iris_cli.settings import Duration, Setting, Switch
 from iris_cli.text import UNSAFE, printable
 
 
@@ -36,9 +36,12 @@ def _line(name: str, setting: Setting, saved: Saved | None) -> str:
     key = setting.flag(name).removeprefix("--").partition("/")[0]
     if saved is None:
         return f"{'# ' + key:<42}  # built in: {_built_in(name, setting)}"
-    listed = saved.origin.startswith("$") and setting.kind.repeatable
-    value = _toml(saved.value.split(os.pathsep) if listed else saved.value)
-    return f"{f'{key} = {value}':<42}  # {printable(saved.origin)}"
+    value = saved.value
+    if saved.origin.startswith("$") and setting.kind.repeatable:
+        value = value.split(os.pathsep)
+    elif isinstance(setting.kind, Duration):
+        value = f"{value / 60:g}m" if value % 60 == 0 else f"{value:g}s"
+    return f"{f'{key} = {_toml(value)}':<42}  # {printable(saved.origin)}"
 
 
 def _built_in(name: str, setting: Setting) -> str:
