@@ -114,7 +114,7 @@ class Flags(dict[str, Any]):
         super().__init__(self._saved | self._given)
 
     def for_row(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """The settings of an image that this row of a batch goes on top of."""
+        """The settings of an image that this row of a batch goes on top of. One with a `source` is a replay."""
         return override({}, _of_an_image(self._defaults(row) | self._given))
 
     def waiting(self) -> dict[str, Any]:
@@ -127,7 +127,7 @@ class Flags(dict[str, Any]):
         if not any(self._config.layers.values()):
             return {}
         given = self._given | _of_an_image(row)
-        unused = self._unused | (DRAWING if row.get("source") or row.get("from") else set())
+        unused = self._unused | (DRAWING if row.get("source") else set())
         saved = self._config.saved(self._taken, given, unused)
         present = _present({name: each.value for name, each in saved.items()} | given)
         return {
