@@ -225,12 +225,18 @@ def declared(cls: type) -> dict[str, Setting]:
     return {each.name: each.metadata["setting"] for each in fields(cls) if "setting" in each.metadata}
 
 
+@cache
+def _defaults(cls: type) -> dict[str, Any]:
+    return {name: getattr(cls, name) for name in declared(cls)}
+
+
 def check_all(values: object, but: tuple[str, ...] = ()) -> None:
     """Convert and check each setting of a dataclass that isn't at its default."""
     cls: type = type(values)
+    held, defaults = vars(values), _defaults(cls)
     for name, each in declared(cls).items():
-        if (given := getattr(values, name)) is not getattr(cls, name):
-            object.__setattr__(values, name, value := each.kind.convert(given))
+        if (given := held[name]) is not defaults[name]:
+            held[name] = value = each.kind.convert(given)
             if name not in but:
                 each.check(name, value, given)
 

@@ -252,6 +252,7 @@ def test_a_row_cannot_leave_the_folder(name):
         checked("x.jsonl", json.dumps({"prompt": "a", "output": name}).encode())
 
 
+@pytest.mark.slow
 def test_memory_is_flat():
     def peak(count):
         content = b"prompt,seed\n" + b"a cat on a mat,\n" * count
