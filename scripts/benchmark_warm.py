@@ -195,6 +195,9 @@ def driver(model: str) -> None:
         def ready(self) -> object:
             return __version__, origin, []
 
+        def progress(self) -> int:
+            return 0
+
         def draw(self, wire_request: object, name: str) -> object:
             return record, {}, [], file, []
 
