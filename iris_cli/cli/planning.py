@@ -1,6 +1,8 @@
 """From a command line to its batch: where the rows come from, and what lies under and over each."""
 
 import json
+import os
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, lru_cache
@@ -11,6 +13,7 @@ from iris_cli.cli.options import Options
 from iris_cli.jobs.batch.rows import Batch, Expansion
 from iris_cli.jobs.batch.source import CommandLine, Flags, RowSource
 from iris_cli.jobs.destination import Destination
+from iris_cli.jobs.names import without_paths
 from iris_cli.request import override, random_seed
 
 if TYPE_CHECKING:
@@ -65,7 +68,10 @@ class Plan:
             fields = (replay := self._replay_of(picture)).row_fields(*layers, self._named_loras(row | swept))
             return fields | (own if own["seed"] is not None or "seed" in layers[0] else {}), replay
         fields = self.replay.fields(*layers) if self.replay else override(override(*layers[:2]), swept)
-        return fields | own, self._origin_of(json.dumps(made)) if made else None
+        origin = self._origin_of(json.dumps(made)) if made else None
+        if origin and fields.get("lora"):
+            fields["lora"] = [_where_last_seen(name, origin) for name in fields["lora"]]
+        return fields | own, origin
 
     def _named_loras(self, row: Flags) -> Flags:
         """--lora takes the place of each picture's own."""
@@ -80,3 +86,13 @@ class Plan:
         from iris_cli.images.replay import of_origin
 
         return of_origin(json.loads(made), Path(self.options.prompts or ""), self.options.model.model_folders)
+
+
+def _where_last_seen(lora: str, origin: "Replay") -> str:
+    """A row's LoRA that is no path here, such as one that a model path found, by the fingerprint that the row has."""
+    name, _, scale = lora.rpartition(":") if re.search(r":[-+.\de]+$", lora) else (lora, "", "1")
+    for part, value in () if os.path.isfile(name) else origin.origin.flags():  # noqa: PTH113
+        path = value.rpartition(":")[0]
+        if part == "lora" and without_paths(path).casefold() == without_paths(name).casefold():
+            return f"{path}:{scale}"
+    return lora

@@ -190,7 +190,7 @@ class Cluster:
             if _weights(origin) != _weights(self.origin):
                 raise IrisError(f"its {origin.model} isn't the others'; put the same files on every machine")
             if self.strict and _rounding(origin) != _rounding(self.origin):
-                raise IrisError(f"--strict forbids mixing {_rounding(origin)} with {_rounding(self.origin)}")
+                raise IrisError(f"--strict forbids mixing {_rounding(origin)} with {_rounding(self.origin)}", "strict")
         except IrisError as error:
             raise ConnectionError(f"a worker can't start: {error}") from error
         except RayError as error:

@@ -102,7 +102,9 @@ def _joined(address: str) -> Iterator[None]:
         try:
             socket.create_connection((host, port), CONNECT_SECONDS).close()
         except (OSError, UnicodeError) as error:
-            raise IrisError(f"no answer from {address} ({first_line(error)}); run `ray start --head` there") from error
+            raise IrisError(
+                f"no answer from {address} ({first_line(error)}); run `ray start --head` there", "connection"
+            ) from error
     if not any(process.info["name"] in ("raylet", "raylet.exe") for process in psutil.process_iter(["name"])):
         raise IrisError(
             "this machine isn't part of a Ray cluster; join it with `ray start --address HOST:PORT --num-cpus 0`"

@@ -117,7 +117,9 @@ class Placement:
     def _refuse_over_limit(self, least: int) -> None:
         if self.limit is not None and least > self.limit:
             wanted = least / USABLE / memory_plan.GIB + 0.05
-            raise IrisError(f"this image needs --max-memory {wanted:.1f} or more; raise it, or pass a smaller size")
+            raise IrisError(
+                f"this image needs --max-memory {wanted:.1f} or more; raise it, or pass a smaller size", "out_of_memory"
+            )
 
     def _plan(self, workload: Workload) -> None:
         held = sum(slot.own_size for slot in self.by_layer.values() if slot.kept is not None and slot.kept.done())

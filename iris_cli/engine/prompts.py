@@ -77,5 +77,7 @@ class Prompts:
         width, limit = self.model.text.output_width, self.model.tokenizer.limit
         rows, rest = divmod(len(file.data), 4 * width)
         if rest or not 1 <= rows <= limit:
-            raise IrisError(f"{file} is not 1 to {limit} rows of {width} f32 values; make it with this model's encoder")
+            raise IrisError(
+                f"{file} is not 1 to {limit} rows of {width} f32 values; make it with this model's encoder", "bad_file"
+            )
         return torch.from_numpy(np.frombuffer(file.data, "<f4").copy()).view(rows, width)

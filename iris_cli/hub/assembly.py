@@ -155,7 +155,9 @@ def assemble(choice: Choice, on_event: Callback, *, download: bool = True) -> So
             if choice.paths.folders:
                 replaced |= _from_model_paths(choice.paths, family, name, config, _others(replaced), on_event)
         elif (short := short_name(repos.split_revision(name)[0])) and short not in ("demo", *fitting):
-            raise IrisError(f"{path} holds a transformer of {' or '.join(fitting)}, not of {short}; leave out -d")
+            raise IrisError(
+                f"{path} holds a transformer of {' or '.join(fitting)}, not of {short}; leave out -d", "bad_file"
+            )
 
     assert name is not None
     parts, short, named = _others(replaced), short_name(name), choice.model is not None

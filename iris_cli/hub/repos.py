@@ -67,7 +67,7 @@ def on_disk(name: str, parts: Collection[str] = PARTS) -> Path | None:
     if short == "demo":
         return DEMO
     if not short and os.path.isfile(path):  # noqa: PTH113
-        raise IrisError(f"{name!r} is not a folder; pass the folder that holds {layout.INDEXES[0]}")
+        raise IrisError(f"{name!r} is not a folder; pass the folder that holds {layout.INDEXES[0]}", "not_found")
     if not short and not HUB_ID.fullmatch(name):
         remedy = "pass a folder, a hub id or one of `iris models`"
         raise IrisError(f"there is no folder or model named {name!r}; {remedy}", "not_found")

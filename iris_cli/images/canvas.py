@@ -172,7 +172,9 @@ def _mask(request: Request, original: Original, size: Size, notify: Notify) -> I
     mask = read_mask(request.mask, original, notify, invert=request.mask_invert)
     if mask.size != original.size:
         if sizes.differ_in_shape(mask.size, original.size):
-            raise IrisError(f"the mask is {text(mask.size)} and the picture {text(original.size)}; give them one shape")
+            raise IrisError(
+                f"the mask is {text(mask.size)} and the picture {text(original.size)}; give them one shape", "bad_file"
+            )
         notify(f"the mask is scaled from {text(mask.size)} to the picture's size")
     if (mask := ImageOps.fit(mask, size, Image.Resampling.BILINEAR)).getbbox() is None:
         raise IrisError(f"at {text(size)} the mask would repaint nothing; leave out -W and -H, or paint more of it")

@@ -186,7 +186,7 @@ def find_record(path: Path) -> str | None:
 
 def stored_record(path: Path) -> str:
     if (text := find_record(path)) is None:
-        raise IrisError(f"{path} holds no Iris settings; use a PNG, JPEG or WebP as Iris saved it")
+        raise IrisError(f"{path} holds no Iris settings; use a PNG, JPEG or WebP as Iris saved it", "bad_file")
     return text
 
 

@@ -19,7 +19,7 @@ def read(path: str | os.PathLike[str]) -> InputFile:
     """It notes where the file is, for a later replay."""
     try:
         if Path(path).stat().st_size > MAX_BYTES:
-            raise IrisError(f"{path} is over 1 GiB; scale it down first")
+            raise IrisError(f"{path} is over 1 GiB; scale it down first", "bad_file")
         file = InputFile(os.fspath(path), Path(path).read_bytes())
     except OSError as error:
         raise IrisError(f"can't read {path} ({first_line(error)}); check the path") from error

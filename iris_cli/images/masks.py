@@ -38,7 +38,8 @@ def read_mask(
             raise ValueError("would repaint nothing" + " once it is inverted" * invert)
     except ValueError as fault:
         raise IrisError(
-            f"the mask {name} {fault}; paint the part to {'keep' if invert else 'redraw'} white, and the rest black"
+            f"the mask {name} {fault}; paint the part to {'keep' if invert else 'redraw'} white, and the rest black",
+            "bad_file",
         ) from None
     if meaning:
         notify(f"{'keeping' if invert else 'repainting'} {meaning} of the mask {name}")

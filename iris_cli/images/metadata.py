@@ -64,10 +64,13 @@ def parse(text: str, image: Path) -> Record:
     try:
         record: Record = json.loads(text)
         if record["format"] > FORMAT:
-            raise IrisError(f"{image} was made by a newer Iris (metadata format {record['format']}); update Iris")
+            raise IrisError(
+                f"{image} was made by a newer Iris (metadata format {record['format']}); update Iris", "bad_file"
+            )
         if unknown := record["settings"].keys() - _recorded(Request()).keys():
             raise IrisError(
-                f"{image} has the setting {min(unknown)[:40]!r}, so it is damaged or from a newer Iris; update Iris"
+                f"{image} has the setting {min(unknown)[:40]!r}, so it is damaged or from a newer Iris; update Iris",
+                "bad_file",
             )
         files = record.get("files", [])
         _check_all("[0-9a-f]{16}", *(each["fingerprint"] for each in (record, *files)))
@@ -98,7 +101,9 @@ def parse(text: str, image: Path) -> Record:
             raise ValueError("a setting is empty")
         return record | {"local": bool(record["local"]), "settings": _recorded(request)}
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError, UsageError) as error:
-        raise IrisError(f"the settings in {image} are damaged ({first_line(error)}); use the original file") from error
+        raise IrisError(
+            f"the settings in {image} are damaged ({first_line(error)}); use the original file", "bad_file"
+        ) from error
 
 
 def _check_all(pattern: str, *texts: str) -> None:

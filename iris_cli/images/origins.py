@@ -149,7 +149,8 @@ class RecordedOrigin:
         filed = [part for part in parts if self._files(part)]
         return IrisError(
             f"the {'LoRAs' if parts == ['lora'] else 'weights'} that Iris finds aren't those that made {self.image}; "
-            f"name the right ones with {flag(filed[0]) if filed else '-d'}, or these to use them all the same"
+            f"name the right ones with {flag(filed[0]) if filed else '-d'}, or these to use them all the same",
+            "not_found",
         )
 
     def _rounding(self, made: Record, given: ModelSettings) -> list[str]:

@@ -78,7 +78,7 @@ def check_files(request: Request) -> None:
             with opened(source):
                 pass
     if isinstance(request.embeddings, str | os.PathLike) and not Path(request.embeddings).is_file():
-        raise IrisError(f"there is no embeddings file {request.embeddings}; check the path")
+        raise IrisError(f"there is no embeddings file {request.embeddings}; check the path", "not_found")
 
 
 def read_picture(source: Picture, notify: Notify | None = None) -> Image.Image:

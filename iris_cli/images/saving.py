@@ -28,7 +28,7 @@ def check_replaceable(path: Path, reads: Iterable[object], overwrite: bool, opti
     if (found := files.identity(path)) is None:
         return
     if not path.is_file():
-        raise IrisError(f"{path} is not a plain file; choose another name")
+        raise IrisError(f"{path} is not a plain file; choose another name", "exists")
     if overwrite:
         return
     if found in (files.identity(each) for each in reads if isinstance(each, str | os.PathLike)):
@@ -39,7 +39,7 @@ def check_replaceable(path: Path, reads: Iterable[object], overwrite: bool, opti
         fault = "exists, and isn't an image as Iris saved it"
     else:
         return
-    raise IrisError(f"{path} {fault}; choose another name, or replace it with {option}")
+    raise IrisError(f"{path} {fault}; choose another name, or replace it with {option}", "exists")
 
 
 def is_own(path: Path) -> bool:

@@ -27,8 +27,10 @@ def network_kinds() -> list[NetworkKind]:
 
 def family_of(folder: Path) -> Family:
     if not (index := layout.index_file(folder)).is_file():
-        raise IrisError(f"{folder} has no {index.name}; pass the folder that holds it, transformer/ and vae/")
+        raise IrisError(
+            f"{folder} has no {index.name}; pass the folder that holds it, transformer/ and vae/", "bad_file"
+        )
     name = str(Config(index).get("_class_name"))
     if (found := next((family for family in families() if name in family.pipelines), None)) is None:
-        raise IrisError(f"{index} describes a {name}, which Iris can't run; pick one of `iris models`")
+        raise IrisError(f"{index} describes a {name}, which Iris can't run; pick one of `iris models`", "bad_file")
     return found

@@ -72,7 +72,8 @@ class Model(ABC):
             if has != wanted:
                 raise IrisError(
                     f"{self.sources.path(part)} belongs to another model than {self.sources.path('transformer')}; "
-                    f"use {what} {wanted:g}, not {has:g}"
+                    f"use {what} {wanted:g}, not {has:g}",
+                    "bad_file",
                 )
 
     def open_tokenizer(self, template: str) -> None:

@@ -126,7 +126,10 @@ def test_a_tilde_is_the_home_folder_in_every_path(iris, monkeypatch, tmp_path):
     photo(64, 64).save(home / "in.png")
     (home / "rows.csv").write_text("prompt,init,output\na,~/in.png,~draft\n")
     assert iris("-f", "~/rows.csv", "-s", 1, "-o", "~/out", "--sheet=~/sheet.png").status == 0
-    assert iris("--from", "~/out/~draft.png", "--each", "~/in.png", "--each-as", "init", "-o=~/again.png").status == 0
+    assert (
+        iris("--from", "~/out/~draft.png", "--each", "~/in.png", "--each-as", "init", "--output=~/again.png").status
+        == 0
+    )
     assert {path.name for path in home.iterdir()} == {"in.png", "rows.csv", "out", "sheet.png", "again.png"}
     assert list(Path().iterdir()) == [Path("home")]
 

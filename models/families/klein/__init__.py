@@ -57,7 +57,7 @@ def _names(shapes: Shapes) -> KeyMap:
 
 def _config(shapes: Shapes, known: Values) -> Values:
     if any("guidance_in." in name or "guidance_embedder." in name for name in shapes.tensors):
-        raise IrisError(f"{shapes.path} holds FLUX.2 dev, which Iris can't run; use a FLUX.2 klein file")
+        raise IrisError(f"{shapes.path} holds FLUX.2 dev, which Iris can't run; use a FLUX.2 klein file", "bad_file")
     size, block = shapes.size, "transformer_blocks.0"
     width, head = size("x_embedder"), size(f"{block}.attn.norm_q")
     double, single = DEPTHS.get(width, (known.get("num_layers"), known.get("num_single_layers")))
