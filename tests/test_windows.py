@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import IRIS, JSON, environment, only_windows
+from helpers import IRIS, JSON, environment, only_windows, spawn
 from huggingface_hub.file_download import are_symlinks_supported
 from hypothesis import given
 from hypothesis import strategies as st
@@ -27,7 +27,7 @@ from iris_cli.hub import repos
 from iris_cli.model_settings import ModelSettings
 from iris_cli.models.loading import storage
 from iris_cli.models.loading.mapped_file import MappedFile
-from iris_cli.server import serving
+from iris_cli.server import keep_warm, serving
 
 QUICK = ("-s", 1, "-W", 64, "-H", 64, "-S", 1, "-q")
 CAT = ("-p", "a cat", *QUICK)
@@ -181,6 +181,19 @@ def test_the_server_makes_the_same_file(iris):
     assert Path("here.png").read_bytes() == Path("there.png").read_bytes()
 
 
+@only_windows
+def test_a_model_stays_warm_after_its_command(iris):
+    assert iris(*CAT, "-o", "here.png").status == 0
+    try:
+        assert spawn(*CAT, "--keep-warm", "10m", "-o", "first.png", stdin="").returncode == 0
+        before = keep_warm.status()
+        assert (iris(*CAT, "-o", "later.png").status, keep_warm.status()) == (0, before)
+    finally:
+        stopped = iris("stop").out
+    assert (stopped, keep_warm.status()) == ("stopped demo\n", None)
+    assert len({Path(f"{name}.png").read_bytes() for name in ("here", "first", "later")}) == 1
+
+
 def test_ctrl_c_ends_a_wait_for_the_server(iris, ctrl_c):
     def stay_silent():
         with listener.accept()[0] as connection:
@@ -197,8 +210,14 @@ def test_ctrl_c_ends_a_wait_for_the_server(iris, ctrl_c):
 
 
 def test_ctrl_c_ends_a_servers_load(iris, ctrl_c, monkeypatch):
-    ended, waits = threading.Event(), []
-    monkeypatch.setattr(Pipeline, "generate", lambda *_, **__: ctrl_c() or waits.append(ended.wait(60)))
+    def load(*_, **__):
+        asleep.wait(60)  # or it might land inside the start of this thread, which Python doesn't survive
+        ctrl_c()
+        waits.append(ended.wait(60))
+
+    asleep, ended, waits, sleep = threading.Event(), threading.Event(), [], serving.sleep
+    monkeypatch.setattr(serving, "sleep", lambda seconds: asleep.set() or sleep(seconds))
+    monkeypatch.setattr(Pipeline, "generate", load)
     status = iris("serve", "--port", 0).status
     assert (status, waits) == (130, [])
     ended.set()

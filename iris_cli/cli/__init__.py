@@ -94,11 +94,11 @@ def run(arguments: list[str]) -> int:
     return status
 
 
-def _bytes_or_escapes(error: UnicodeError) -> tuple[str | bytes, int]:
+def _bytes_or_escapes(error: Any) -> tuple[str | bytes, int]:
     """For what the console's encoding lacks: a path's own bytes, or else escapes."""
     with suppress(UnicodeError):
         return codecs.lookup_error(sys.getfilesystemencodeerrors())(error)
-    return codecs.lookup_error("backslashreplace")(error)
+    return codecs.backslashreplace_errors(error)
 
 
 def main() -> None:

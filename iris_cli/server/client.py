@@ -18,7 +18,7 @@ from iris_cli.jobs.wire import WireRequest, pack
 from iris_cli.model_settings import ModelSettings
 from iris_cli.request import InputFile, Request
 from iris_cli.server.endpoint import Endpoint, Refused
-from iris_cli.server.protocol import api_key, comparable, hashes
+from iris_cli.server.protocol import api_key, comparable, hashes, is_model_path
 from iris_cli.settings import flag
 
 EVENTS: dict[str, Any] = {kind.__name__.lower(): kind for kind in (Phase, Step, Block, Download, Notice)}
@@ -92,7 +92,7 @@ class Client(RemoteExecutor):
         with endpoint.talking():
             about = endpoint.ask("/iris")
             unlike = _unlike(settings, about)
-            if "model" in unlike and not os.path.lexists(name := os.fspath(settings.model or "")):
+            if "model" in unlike and not is_model_path(name := os.fspath(settings.model or "")):
                 with suppress(Refused):  # it has no such model
                     about = endpoint.ask(f"/iris?model={quote(name, errors='replace')}")
                     unlike = _unlike(replace(settings, model=None), about)

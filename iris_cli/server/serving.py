@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Callable
-from concurrent.futures import wait
+from time import sleep
 
 import uvicorn
 from starlette.exceptions import HTTPException
@@ -74,7 +74,7 @@ def open_server(models: ServedModels, access: Access, on_event: Callback, log: C
     queue, request = JobQueue(models), Request("warm", width=MIN_SIDE, height=MIN_SIDE, steps=1, **models.defaults)
     warming = queue.thread.submit(models.open.generate, request, on_event)
     while not warming.done():
-        wait([warming], 0.2)  # on Windows, Ctrl-C doesn't end a wait for a lock
+        sleep(0.05)  # on Windows, Ctrl-C doesn't end a wait for a lock
     log(f"serving {models.first} on {warming.result().metadata['device']}; Ctrl-C stops it")
     routes = [*IrisApi(queue).routes(), *OpenAiApi(queue).routes(), *A1111Api(queue).routes()]
     return Server(queue, routes, access, log)

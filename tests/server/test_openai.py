@@ -123,7 +123,7 @@ def test_litellm(served, exact, monkeypatch):
 
     options = {"prompt": "a cat", "api_base": f"{served.url}/v1", "api_key": "none", "size": "80x64"}
     wanted = exact.generate(Request("a cat", width=80, height=64, **QUICK))
-    for model, more in (("openai/small", {}), ("dall-e-2", {}), ("gpt-image-1", {"quality": "high"})):
+    for model, more in (("openai/small", {}), ("openai/dall-e-2", {}), ("gpt-image-1", {"quality": "high"})):
         reply = litellm.image_generation(model=model, **options, **QUICK, **more)
         assert same(reply.data[0].b64_json, wanted)
     reply = litellm.image_edit(model="gpt-image-1", image=png(photo(64, 64)), **options)

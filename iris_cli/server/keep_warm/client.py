@@ -25,6 +25,7 @@ from iris_cli.server.client import RemoteExecutor
 from iris_cli.server.endpoint import Endpoint, NoAnswer
 from iris_cli.server.keep_warm import environment, state
 from iris_cli.server.keep_warm.state import State
+from iris_cli.server.protocol import is_model_path
 
 T = TypeVar("T")
 PATIENCE = 20  # seconds, after which a process that doesn't answer counts as stuck
@@ -166,7 +167,7 @@ def _from_anywhere(settings: ModelSettings) -> ModelSettings:
     return replace(
         settings,
         model=(known or _absolute(model)) if model else None,
-        model_path=tuple(map(_absolute, settings.model_path)),
+        model_path=tuple(str(Path(each).absolute()) for each in settings.model_path),
         lora=tuple(_lora(os.fspath(each)) for each in settings.lora),
         **parts,
     )
@@ -174,8 +175,9 @@ def _from_anywhere(settings: ModelSettings) -> ModelSettings:
 
 def _absolute(name: str | os.PathLike[str]) -> str:
     """A name that is no path here stays as it is. A link keeps its own name, which records show."""
-    if not os.path.exists(path := Path(expand_home(os.fspath(name)))):  # noqa: PTH110, as it never raises
+    if not is_model_path(text := expand_home(os.fspath(name))):
         return os.fspath(name)
+    path = Path(text)
     return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
 
 
