@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -18,6 +19,12 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # thread teams that 
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // int(workers))))
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def without_old_objects():
+    """The collector would walk all of torch and diffusers again and again, for a tenth of the tests' time."""
+    gc.freeze()
 
 
 def slashed(text):

@@ -9,6 +9,7 @@ import pytest
 from helpers import ROOT, needs_symlinks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("symlinks", [pytest.param(True, marks=needs_symlinks), False])
 def test_the_wheel_holds_every_file_under_one_name(tmp_path, symlinks):
     source, ignore = tmp_path / "source", shutil.ignore_patterns("__pycache__")

@@ -17,7 +17,7 @@ from iris_cli.jobs import wire
 from iris_cli.jobs.batch import cells
 from iris_cli.request import SETTINGS, WRITTEN
 from iris_cli.server import openai_fields
-from iris_cli.settings import flag
+from iris_cli.settings import Duration, flag
 
 
 def test_every_setting_is_everywhere(iris, exact):
@@ -45,6 +45,13 @@ def test_any_value_is_read_or_refused_by_name(name, value):
         assert setting.kind.accepts(setting.read(name, value))
     except IrisError as error:
         assert str(error).startswith(f"{name} must be")
+
+
+@given(st.integers(0, 99), st.integers(0, 99), st.sampled_from(["{}h{}m", "{} Hours {} min", " {}hr {}m0s"]), st.text())
+def test_durations(hours, minutes, form, junk):
+    assert Duration().parse(form.format(hours, minutes)) == 3600 * hours + 60 * minutes
+    with pytest.raises(ValueError):
+        Duration().parse(f"{minutes}x{junk}")
 
 
 @pytest.mark.parametrize("option", ["-p", "--negative-prompt", "--init", "--from", "-f", "-o", "--text-encoder"])

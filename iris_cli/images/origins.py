@@ -135,9 +135,8 @@ class RecordedOrigin:
                 made | {"fingerprint": origin.fingerprint}, given
             )
         now = [each for each in made.get("files", ()) if each["part"] == "lora" and each["name"] in loras]
-        if not given.lora and {each["fingerprint"] for each in now} - {
-            each["fingerprint"] for each in self._files("lora")
-        }:
+        then = {(each["name"], each["fingerprint"]) for each in self._files("lora")}
+        if not given.lora and any((each["name"], each["fingerprint"]) not in then for each in now):
             raise self._other_weights(["lora"])
         parts = made["parts"] | {"lora": record["parts"].get("lora")}
         same = all(own == parts.get(part) for part, own in record["parts"].items())

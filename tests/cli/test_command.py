@@ -155,6 +155,7 @@ def test_base_changes_the_defaults(exact):
     assert (plain.steps, plain.guidance, base.steps, base.guidance) == (4, 1, 50, 4)
 
 
+@pytest.mark.slow
 def test_embeddings_stand_for_a_prompt(iris, oracle):
     oracle.encode_prompt("a cat")[0].detach().numpy().tofile("text.bin")
     for name, source in (("a.png", ("-e", "text.bin")), ("b.png", ("-p", "a cat"))):
@@ -191,6 +192,7 @@ def test_the_public_names():
         Request(steps=True)
 
 
+@pytest.mark.slow
 @needs_pty
 def test_bars_at_a_terminal_and_ctrl_c(small, exact):
     import termios

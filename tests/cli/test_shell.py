@@ -189,6 +189,7 @@ def test_every_setting_has_its_command(shell, exact):
     assert np.array_equal(pixels(shell(*lines, "a cat").out.strip()), exact.generate(want).image)
 
 
+@pytest.mark.slow
 def test_the_editing_settings_take_numbered_images(shell, exact):
     photo(64, 64).convert("L").save("mask.png")
     Path("saved.toml").write_text("seed = 1\nupscale-strength = 0.8")
@@ -306,6 +307,7 @@ def test_a_fault_ends_only_its_line(shell):
     assert len(re.findall("^iris: ", done.err, re.MULTILINE)) == 8
 
 
+@pytest.mark.slow
 @needs_pty
 def test_at_a_terminal(small, exact, tmp_path):
     import termios

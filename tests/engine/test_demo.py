@@ -47,6 +47,7 @@ def test_nothing_falls_back_to_it(iris, monkeypatch):
     iris("-p", "a cat").refused(1, "FLUX.2-klein-4B", "-d demo")
 
 
+@pytest.mark.slow
 def test_the_named_colour_dominates(plain):
     assert colour_hits(plain) >= 18
 
@@ -79,6 +80,7 @@ def test_tiled_decoding(demo):
     )
 
 
+@pytest.mark.slow
 def test_diffusers_draws_the_same_in_f32(reference):
     assert min(map(psnr, draw(Pipeline("demo", dtype="f32"), MIXED, rng="torch"), reference)) >= 60
 
@@ -90,6 +92,7 @@ def test_bf16_is_no_further_from_f32_than_diffusers(reference, backend):
     assert closeness(ours, reference) >= closeness(with_diffusers(backend, torch.bfloat16), reference)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "kind"),
     [("torch", "fp8"), pytest.param("cpu", "int8", marks=needs_vnni), pytest.param("cuda", "fp8", marks=needs_gpu)],

@@ -44,6 +44,7 @@ def draw(folder, backend, dtype):
     return result.image, notices(events, "fallback")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [each for each in BACKENDS if each != "torch"])
 @pytest.mark.parametrize("case", LOUD)
 def test_a_loud_channel_stays_in_f16(made, tmp_path, monkeypatch, backend, case):
@@ -54,6 +55,7 @@ def test_a_loud_channel_stays_in_f16(made, tmp_path, monkeypatch, backend, case)
     assert draw(folder, backend, "f16")[1]  # so it did pass 65,504
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "stage"),
     [("text", "text encoder"), ("single", "transformer"), ("encoder", "VAE encoder"), ("decoder", "VAE decoder")],
@@ -65,6 +67,7 @@ def test_a_phase_that_overflows_is_redone_in_f32(made, tmp_path, case, stage):
     assert len(told) == 1 + (case == "text")  # whose output is then too large for the transformer too
 
 
+@pytest.mark.slow
 def test_the_image_after_an_overflow_is_the_same_as_alone_and_with_previews(made, tmp_path):
     pipeline = Pipeline(loud_copy(made, tmp_path, "decoder", 1e10), dtype="f16")
     request = Request("a cat", width=64, height=64, steps=2, seed=0)
@@ -72,6 +75,7 @@ def test_the_image_after_an_overflow_is_the_same_as_alone_and_with_previews(made
     assert np.array_equal(first.image, second.image) and len(second.step_seconds) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["klein", "zimage", "flux3"])
 def test_each_family_agrees_with_f32(made, family):
     (got, told), (want, _) = (draw(made(family)[0], "auto", dtype) for dtype in ("f16", "f32"))

@@ -31,6 +31,7 @@ def opened(folder, backend="cpu", dtype="f32", **options):
     return Pipeline(folder, backend=backend, dtype=dtype, mmap=False, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 @pytest.mark.parametrize("family", ["klein", "zimage", "flux3"])
 def test_no_plan_changes_the_latent(made, latents, backend, family):
@@ -73,6 +74,7 @@ def test_streaming_packed_weights_with_loras(small, latents, backend, quantize):
     torch.testing.assert_close(latents[1:], latents[:1] * 3, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("short_of", ["memory", "one tensor's size"])
 def test_the_vae_is_tiled_unasked(small, latents, short_of):
     request, events = Request("a cat", width=384, height=384, steps=1, seed=1), []
@@ -110,6 +112,7 @@ def test_prompts_are_encoded_in_groups(small, latents):
     torch.testing.assert_close(latents[6:], latents[:6], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["klein", "zimage"])
 def test_running_out_anywhere_loses_nothing(made, latents, monkeypatch, family):
     request = Request("a cat", steps=3, seed=1, init=photo(64, 64), mask=photo(64, 64, 1).convert("L"))
@@ -134,6 +137,7 @@ def test_running_out_anywhere_loses_nothing(made, latents, monkeypatch, family):
         assert len(notices(events, "memory")) == 1
 
 
+@pytest.mark.slow
 def test_the_cpu_decodes_what_the_device_cannot(small, monkeypatch):
     pipeline, events, run = opened(small), [], tiling.run
     want = pipeline.generate(CAT).image
@@ -183,6 +187,7 @@ def test_a_real_shortage(small, latents):
     assert torch.equal(*latents)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["klein", "zimage"])
 def test_a_streamed_block_is_fetched_once_a_step_whatever_the_guidance(made, monkeypatch, family):
     request = Request("a cat", width=64, height=64, steps=3, seed=1, guidance=2)
@@ -196,6 +201,7 @@ def test_a_streamed_block_is_fetched_once_a_step_whatever_the_guidance(made, mon
     assert max(counts.get("refiner", {2})) == 2  # once for each prompt, and not at every step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 @pytest.mark.parametrize("family", ["klein", "zimage"])
 def test_loras_change_without_loading_the_weights_again(made, monkeypatch, backend, family):

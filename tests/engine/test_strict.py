@@ -42,6 +42,7 @@ def test_going_on_in_f32(small):
     assert refusal.value.code == "strict"
 
 
+@pytest.mark.slow
 def test_tiles_that_the_memory_calls_for(small):
     request, roomy = replace(CAT, width=384, height=384), opened(small)
     roomy.generate(request)
@@ -53,6 +54,7 @@ def test_tiles_that_the_memory_calls_for(small):
     assert tight.generate(replace(request, vae_tile_size=tile)).metadata["settings"]["vae_tile_size"] == tile
 
 
+@pytest.mark.slow
 def test_decoding_on_the_cpu(small, monkeypatch):
     def full(*_, **__):
         raise torch.OutOfMemoryError("out of memory")

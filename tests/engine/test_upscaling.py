@@ -32,6 +32,7 @@ def opened(folder, backend="cpu", **options):
     return pipeline
 
 
+@pytest.mark.slow
 def test_upscaling_a_new_image_is_upscaling_its_pixels(tiled):
     request, events = Request("a cat", steps=2, seed=1, circular_x=True), []
     both = tiled.generate(replace(request, upscale=1.3), events.append, previews=True)
@@ -126,6 +127,7 @@ def test_the_device_works_in_the_same_memory_at_any_size(exact, monkeypatch):
         assert each.passes == upscaling.PASSES
 
 
+@pytest.mark.slow
 def test_no_plan_changes_it_and_tiles_share_a_streamed_block(small, monkeypatch):
     roomy, loads, load = opened(small), Counter(), Slot.load
     want = roomy.generate(WIDE).image

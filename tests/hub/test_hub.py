@@ -169,6 +169,7 @@ def test_progress_never_goes_back():
     assert events == [Download(130, 200), Download(140, 200), Download(150, 200)]
 
 
+@pytest.mark.slow
 def test_a_revision_stays_when_the_branch_moves(hub, command, small, built, monkeypatch):
     def draw(*flags):
         assert (done := command("-p", "a cat", "-s", 1, "-S", 1, "-W", 64, "-H", 64, *flags)).status == 0, done.err

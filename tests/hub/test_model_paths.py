@@ -200,6 +200,7 @@ NAMES = st.sampled_from(
 ENTRY = ODD | st.fixed_dictionaries({"dtype": st.just("I8") | ODD, "shape": ODD, "data_offsets": st.just([0, 0]) | ODD})
 
 
+@pytest.mark.slow
 @given(st.dictionaries(NAMES, ENTRY).map(json.dumps), st.integers(0, 200), st.binary(min_size=1, max_size=8))
 def test_no_header_breaks_the_listing(text, at, junk):
     foreign.write_gguf({"token_embd.weight": torch.ones(2, 2)}, gguf := Path("b.gguf"), lambda *_: "F32", "qwen3")

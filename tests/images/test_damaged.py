@@ -82,6 +82,7 @@ def mutated(data, ranges, chance):
     return bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rounds", [25, pytest.param(400, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_sound_pixels_are_read_whatever_the_metadata(kind, rounds):

@@ -156,6 +156,7 @@ def test_the_canvas_round_trip_keeps_the_picture_and_its_seams(width, height, wr
     assert np.abs(np.asarray(frame.finish(frame.init), int) - image).max() <= (2 if wrap_x or wrap_y else 0)
 
 
+@pytest.mark.slow
 def test_strength_runs_from_the_picture_to_none_of_it(exact, oracle):
     import torch
 

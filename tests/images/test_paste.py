@@ -107,6 +107,7 @@ def test_16_bits_stay(edit, bands, kind):
     assert (got != values)[INSIDE][:, :3].mean() > 0.99
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [(6000, 4000), (48, 32)])
 def test_a_picture_of_any_size_keeps_it(size):
     source, mask = Image.new("RGB", size, "teal"), Image.new("L", size)

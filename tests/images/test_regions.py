@@ -32,6 +32,7 @@ def in_green(frame):
     return frame.finish(Image.new("RGB", frame.padded_size, (0, 255, 0)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "size", "kept"),
     [

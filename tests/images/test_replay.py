@@ -53,6 +53,7 @@ def test_from_remakes_the_identical_file(iris, tmp_path, monkeypatch, suffix):
     assert (tmp_path / f"again.{suffix}").read_bytes() == second.read_bytes()
 
 
+@pytest.mark.slow
 def test_the_printed_command_remakes_it(iris, small):
     shutil.copytree(small, "small")
     assert iris("-p", PROMPT, "-s", 1, "--linear", "--tile", "-o", "a.png").status == 0
@@ -73,6 +74,7 @@ def test_flags_override(iris):
     assert [settings[name] for name in ("prompt", "seed", "width", "schedule")] == ["a dog", 3, 80, "linear"]
 
 
+@pytest.mark.slow
 def test_one_side_keeps_the_shape(iris):
     def size(*flags):
         return pixels(iris("--from", "a.png", *flags).out.strip()).shape[1::-1]
@@ -168,6 +170,7 @@ def test_strict_refuses_other_rounding(iris):
     iris("--from", "old.png", "--strict").refused(1, "0.1.0", "--strict")
 
 
+@pytest.mark.slow
 def test_upscale_enlarges_the_images_own_pixels(iris):
     photo(64, 64, 31).save("in.png")
     iris("-p", "a cat", "-s", 1, "--circular", "-i", "in.png", "--init", "in.png", "-o", "pick.png")
@@ -233,6 +236,7 @@ def test_another_tools_lora_is_found_by_name(small):
     assert found.check(ORIGIN, ModelSettings(strict=True)) == []
 
 
+@pytest.mark.slow
 def test_from_asks_for_the_commit_that_was_used(command, small, built, tmp_path, monkeypatch):
     with serve(small, tmp_path / "hub", monkeypatch) as hub:
         assert command("-d", "klein-4b", "-p", "a cat", "-s", 1, "-W", 64, "-H", 64, "-o", "a.png").status == 0
@@ -275,6 +279,7 @@ def test_format_1_keeps_its_small_lone_reference(side, count, shift, want):
     assert format1.with_old_defaults(old["settings"], Request(), origin)["reference_size"] == want
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whole", [True, False])
 def test_the_json_of_info_is_a_row(iris, small, whole):
     lora = write_lora(small, "away/ink.safetensors", 43)

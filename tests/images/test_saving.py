@@ -40,6 +40,7 @@ def test_a_replay_keeps_the_input_that_it_found(iris):
     iris("--from", "second.png", "-o", "first.png").refused(1, "is read")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [*FORMATS, "ppm"])
 @pytest.mark.parametrize("level", ["all", "mark", "none"])
 def test_only_its_own_or_an_empty_file_is_replaced(iris, suffix, level):
@@ -116,6 +117,7 @@ def test_the_library_is_as_careful(exact):
         result.save("x.png", metadata="some")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_no_name_of_an_input_or_a_folder_is_written(iris, small, suffix):
     Path("clients/acme").mkdir(parents=True)
@@ -156,6 +158,7 @@ def source_type(path):
     return xmp and next(each.get(name) for each in ElementTree.fromstring(xmp).iter() if each.get(name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_the_levels_of_metadata(iris, suffix):
     types = "http://cv.iptc.org/newscodes/digitalsourcetype/"

@@ -77,6 +77,7 @@ def test_a_format_1_note_leads_to_the_folder_and_not_to_the_hub(iris):
     iris("--from", image).refused(1, "aren't those", "-d")
 
 
+@pytest.mark.slow
 def test_flux3_keeps_the_defaults_that_it_had(iris, made):
     folder = made("flux3", False)[0]
     pipeline = Pipeline(folder)

@@ -293,6 +293,7 @@ def test_names_seeds_and_independence_of_place(iris):
     assert (seeds("out/pets"), len(seeds("out"))) == ({"mine.png": 103, "mine-2.png": 203}, 6)
 
 
+@pytest.mark.slow
 def test_the_pipeline_hears_of_the_images_still_to_make(iris, exact, monkeypatch):
     Path("x.txt").write_text("a\nb\nc\nd\ne\n")
     flags, heard = ("-f", "x.txt", "-s", 1, "-o", "out"), []
@@ -322,6 +323,7 @@ def test_a_late_failure_spares_the_rest_and_resume_mends_it(iris):
     assert len(iris("-f", "job/x.csv", "-o", "out", "-s", 2, "--resume").out.split()) == 3
 
 
+@pytest.mark.slow
 def test_resume_after_a_kill_with_an_older_run_in_the_folder(iris, small):
     prompts = "".join(f"cat number {i}\n" for i in range(12))
     Path("x.txt").write_text(prompts)

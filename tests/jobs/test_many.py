@@ -63,6 +63,7 @@ def test_a_bad_picture_fails_alone_and_new_ones_are_resumed(iris, photos):
     assert names(iris("-p", "a", "--each", "in", "--resume", *QUICK)) == ["a.png", "p3.png"]
 
 
+@pytest.mark.slow
 def test_picks_are_upscaled_with_their_own_settings(iris, loras):
     Path("rows.csv").write_text(f"prompt,circular,lora,output\na,yes,,one\nb,,{loras[0]},two\n")
     picks = written(iris("-f", "rows.csv", "-s", 1, "-o", "picks"))
@@ -133,6 +134,7 @@ def test_too_many_images_are_refused_at_once(iris):
     iris("-p", "a", "-d", "nowhere", "--sheet", "s.png", "--count", 10**6).refused(2, "2,500")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("naming", [(), ("--name", "{date}/{prompt}_{seed}")])
 def test_wildcards_follow_the_seed_and_resume_without_it(iris, naming):
     Path("wildcards").mkdir()

@@ -101,6 +101,7 @@ def test_a_preview_is_rewritten_after_each_step(iris, monkeypatch):
     iris("-p", "a", "--preview", "now.png").refused(1, "--overwrite")
 
 
+@pytest.mark.slow
 def test_a_prompt_in_and_an_image_out(iris):
     command = [*IRIS, "-p", "-", "-o", "-", "--format", "webp", *map(str, QUICK)]
     done = subprocess.run(command, input="\ufeffa\r\ncafé\r\n".encode(), capture_output=True, env=environment())

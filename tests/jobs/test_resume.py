@@ -24,6 +24,7 @@ def prompts(done):
     return "".join(read_record(Path(path))["settings"]["prompt"] for path in done.out.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [[], ["-S", 100]])
 @pytest.mark.parametrize("rows", ["a b c d", "a,a b,b c,c d,d", "a b,b c,,7 d", "a,a b c d,x/d.jpg"])
 def test_lines_may_be_deleted_added_and_moved(batch, seed, rows):
@@ -40,6 +41,7 @@ def test_rows_that_are_alike_each_get_an_image_and_a_seed(batch):
     assert sorted(read_record(path)["settings"]["seed"] for path in Path("out").glob("*-a*.png")) == [10, 11, 12]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "second"), [(1, 2), (2, 1), (1, 1000), (1000, 1)])
 def test_another_seed_is_another_run(batch, first, second):
     batch("a b c", "-S", first)
@@ -64,6 +66,7 @@ def test_overwrite_spares_an_image_that_is_another_rows_now(batch):
     assert batch("a,,2 a,,3", "--resume").out == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["00001-a.png", "b.png", "c.jpg", "d.webp", "e.ppm"])
 @pytest.mark.parametrize("kept", [0.9, 0.005])
 def test_a_truncated_file_is_not_finished(batch, name, kept):
@@ -86,6 +89,7 @@ def test_files_without_a_record_are_known_by_their_bytes(batch, output, flags):
     batch("a b c", "--resume", *flags, output=output).refused(2, first[1], "--overwrite")
 
 
+@pytest.mark.slow
 def test_a_chosen_precision_counts_and_a_machines_own_does_not(batch):
     batch("a", "--dtype", "f16")
     assert [prompts(batch("a", "--resume", *flags)) for flags in ([], ["--dtype", "auto"], ["--distilled"])] == [""] * 3
@@ -94,6 +98,7 @@ def test_a_chosen_precision_counts_and_a_machines_own_does_not(batch):
     assert batch("a", "--resume", "--metadata", "mark").out
 
 
+@pytest.mark.slow
 def test_each_file_is_read_once(batch, monkeypatch):
     batch("a,,,30")
     reads, read = [], formats.read_record

@@ -48,6 +48,7 @@ def test_faults_before_the_work_are_events_too(iris):
     assert errors("-p", "a", "-o", "mine.png") == [("exists", None, None)]
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_ends_the_run_quietly(iris):
     command = [*IRIS, "-p", "a", "--count", "100000", "-q", "--events"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment()) as process:

@@ -97,6 +97,7 @@ def emulated(compiler, monkeypatch):
     library._kernel.cache_clear()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "lanes"),
     [("bf16", 32), pytest.param("f16", 32, marks=pytest.mark.slow), pytest.param("f32", 64, marks=pytest.mark.slow)],

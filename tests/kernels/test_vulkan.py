@@ -213,6 +213,7 @@ def test_running_out_is_a_memory_error(ops, monkeypatch):
 @pytest.mark.parametrize(
     ("gpu", "dtype", "chosen"), [(False, "auto", "cpu"), (True, "auto", "vulkan"), (True, "bf16", "cpu")]
 )
+@pytest.mark.usefixtures("as_a_command")
 def test_auto_takes_only_a_real_gpu(unchecked, gpu, dtype, chosen, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
     monkeypatch.setattr(adapters, "KINDS", ("CPU", *adapters.KINDS) if gpu else ())

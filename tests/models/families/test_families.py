@@ -90,6 +90,7 @@ def test_flux3_networks(made, backend, distilled):
     assert relative_error(velocity(model, ops, text[0], ops.upload(tokens[0]), 0.6, 0.2), want) <= 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("distilled", [True, False])
 @pytest.mark.parametrize("references", [[], [(75, 67)], [(80, 64), (64, 96), (64, 64)]])
 def test_flux3_end_to_end(made, backend, distilled, references):
@@ -115,6 +116,7 @@ def test_defaults(made, family, distilled, want):
     assert (request.steps, request.guidance, request.width) == (*want, 1024)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["zimage", "flux3"])
 def test_the_shared_features(iris, made, family):
     source, mask = photo(85, 70), np.zeros((70, 85), np.uint8)
@@ -173,6 +175,7 @@ def test_zimage_refuses_references_by_name(iris, made):
     iris("-d", made("zimage")[0], "-p", "a cat", "-i", "in.png").refused(2, "Z-Image takes no references")
 
 
+@pytest.mark.slow
 def test_zimage_in_f16_with_activations_past_its_range(made, tmp_path, backend, monkeypatch):
     def amplify(tensors):
         for name, factor in (
@@ -211,6 +214,7 @@ def test_zimage_tokens():
     assert [tokenizer.encode(row["prompt"]) for row in golden] == [row["ids"] for row in golden] != []
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize(("repo", "distilled"), [("Z-Image-Turbo", True), ("Z-Image", False)])
 def test_zimage_published_tensor_lists(tmp_path, repo, distilled):

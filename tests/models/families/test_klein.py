@@ -60,6 +60,7 @@ def test_distilled_png(iris, oracle, backend, prompt, width, height):
     assert psnr(pixels("x.png"), drawn(oracle, prompt, width, height)) >= 60
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("negative", "width", "height"), [("", 64, 64), ("a dog", 64, 96)])
 def test_base_png(iris, spare, backend, negative, width, height):
     edit_json(spare / "model_index.json", is_distilled=False)
@@ -72,6 +73,7 @@ def test_base_png(iris, spare, backend, negative, width, height):
     assert psnr(pixels("x.png"), want) >= 60
 
 
+@pytest.mark.slow
 def test_one_pipeline_serves_many_prompts_and_sizes(exact, oracle):
     for prompt, width, height in [
         ("a cat", 64, 96),
@@ -82,6 +84,7 @@ def test_one_pipeline_serves_many_prompts_and_sizes(exact, oracle):
         assert psnr(got, drawn(oracle, prompt, width, height, steps=2)) >= 60
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [300, 1000])
 def test_a_long_prompt_is_used_whole(exact, oracle, words):
     prompt, request = "the house " * words + "red cat", Request(steps=1, seed=1, rng="torch")
@@ -92,6 +95,7 @@ def test_a_long_prompt_is_used_whole(exact, oracle, words):
     assert psnr(got, drawn(oracle, prompt, 64, 64, steps=1)) < 60
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 3, 16])
 def test_references(small, oracle, backend, count):
     pictures = [photo(64 + 16 * (i % 2), 64 + 16 * (i % 3), i) for i in range(count)]
@@ -100,6 +104,7 @@ def test_references(small, oracle, backend, count):
     assert psnr(got, drawn(oracle, "a cat", None, None, steps=2, image=pictures)) >= 60
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", [torch.float16, torch.float32])
 @pytest.mark.parametrize("mmap", [True, False])
 def test_shards_and_other_stored_types(small, exact, tmp_path, stored, mmap):
@@ -124,6 +129,7 @@ def test_an_encoder_that_ends_at_the_last_tap_and_odd_widths(tmp_path):
     assert psnr(Pipeline(tmp_path, dtype="f32").generate(request).image, want) >= 60
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize(("repo", "steps", "guidance"), [("FLUX.2-klein-4B", 4, 1), ("FLUX.2-klein-base-9B", 2, 4)])
 def test_the_published_configs_at_smaller_widths(tmp_path, repo, steps, guidance):

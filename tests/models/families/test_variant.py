@@ -61,6 +61,7 @@ def settled(pipeline, **flags):
     return request.steps, request.guidance, request.shift
 
 
+@pytest.mark.slow
 def test_a_base_file_under_a_distilled_model_stops(iris, small):
     foreign.write(foreign.read(small, "transformer"), "flux-2-klein-base-4b.safetensors")
     flags = "-d", small, "--transformer", "flux-2-klein-base-4b.safetensors", "-p", "a cat", "--json"

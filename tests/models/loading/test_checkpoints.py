@@ -128,6 +128,7 @@ def fuzzed(small, tmp_path_factory):
     return shutil.copytree(small, tmp_path_factory.mktemp("fuzzed") / "model")
 
 
+@pytest.mark.slow
 @given(st.sampled_from(["transformer", "text_encoder", "vae"]), JSON, st.data())
 def test_any_config_value_loads_or_gets_one_line(small, fuzzed, part, value, data):
     original = json.loads((small / part / "config.json").read_text())
@@ -142,6 +143,7 @@ def test_any_config_value_loads_or_gets_one_line(small, fuzzed, part, value, dat
         shutil.copy(small / part / "config.json", fuzzed / part)
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("repo", ["4B", "base-4B", "9B", "base-9B"])
 def test_the_published_tensor_lists(exact, tmp_path, repo):

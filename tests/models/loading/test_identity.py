@@ -131,6 +131,7 @@ except IrisError as error:
 """
 
 
+@pytest.mark.slow
 @not_on_windows("it lets nobody cut a mapped file short")
 def test_weights_cut_short_in_mid_image_are_an_error_and_not_a_crash(spare, exact):
     command = [sys.executable, "-c", CUT_SHORT, spare, spare / TRANSFORMER]

@@ -51,6 +51,7 @@ def one_lora(original, rules):
     return fused, {name: (ups[f"{name}.weight"], down) for name, down in downs.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 @pytest.mark.parametrize("family", RULES)
 def test_every_key_map_of_lora(made, family, backend):
@@ -71,6 +72,7 @@ def test_every_key_map_of_lora(made, family, backend):
         assert psnr(draw(folder, backend, lora=[foreign.write(tensors, key_map)]), want) >= 60, key_map
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", RULES)
 @pytest.mark.parametrize("fused", [False, True])
 def test_lokr(made, family, fused):
@@ -157,6 +159,7 @@ def test_replay_and_resume_know_the_lora(iris, small):
     assert json.loads(iris("info", "--json", image).out)["files"][0]["scale"] == 0.5
 
 
+@pytest.mark.slow
 def test_refusals(iris, small, made):
     pairs = factors(foreign.read(small, "transformer"))
     good, (up, down) = peft_names(pairs, "transformer."), pairs["proj_out"]

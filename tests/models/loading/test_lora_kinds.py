@@ -86,6 +86,7 @@ def plus(tensors, changes, scale):
     return tensors | {name: tensors[name].float() + scale * change for name, change in changes.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 @pytest.mark.parametrize("family", ["klein", "zimage", "flux3"])
 def test_every_kind_under_the_makers_names(made, family, backend):
@@ -137,6 +138,7 @@ def test_every_kind_over_streamed_blocks_in_rare_formats(made, family, backend, 
     assert "transformer's" in notices(events, "plan")[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rules", [[], foreign.BFL], ids=["split", "fused"])
 @pytest.mark.parametrize("axes", [(1,), (0, 1), (0, 0)])
 def test_doras_add_up(small, rules, axes):

@@ -98,6 +98,7 @@ def test_flux3_from_its_comfyui_files_alone(made):
     assert psnr(draw(bare, transformer=foreign.write(stored, "int8.safetensors"), **files), want) >= 60
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 @pytest.mark.parametrize(
     ("family", "part", "kinds"),
@@ -227,6 +228,7 @@ def grown(first_blocks, counts):
     }
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize(
     ("keys", "file", "name", "steps"),

@@ -70,6 +70,7 @@ def pipeline(request, small):
     return Pipeline(small, backend=request.param, dtype="f32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", list(SAMPLERS)[1:])
 def test_with_a_mask_tiling_previews_and_little_memory(pipeline, exact, monkeypatch, name):
     mask = np.zeros((64, 64), np.uint8)
@@ -98,6 +99,7 @@ def test_with_a_mask_tiling_previews_and_little_memory(pipeline, exact, monkeypa
     pipeline._placement.workload = None  # the next test plans afresh
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", [*(f"--sampler {name} -s 3" for name in SAMPLERS), "--sigmas 1,0.6,0.2 --variation 0.3"]
 )
@@ -119,6 +121,7 @@ def test_sigmas_and_shift(iris):
         iris("-p", "a cat", "--sigmas", *flags.split()).refused(2, "--sigmas")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["euler", "er-sde"])
 def test_a_variation_runs_from_one_seed_to_the_other(exact, name):
     def image(seed=1, **settings):

@@ -26,6 +26,7 @@ def half_bright(*shape):
     return x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", WRAPS)
 @pytest.mark.parametrize(("half", "shape"), [("decoder", (26, 14, 32)), ("encoder", (208, 112, 3))])
 def test_tiles_equal_the_whole(run, half, shape, wrap, monkeypatch):
@@ -39,6 +40,7 @@ def test_tiles_equal_the_whole(run, half, shape, wrap, monkeypatch):
     assert psnr(tiled * 127.5, whole * 127.5) >= 45
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tile", [None, 40])
 @pytest.mark.parametrize(
     ("wrap", "shift"), [(Wrap(True, True), (5, 3)), (Wrap(y=True), (7, 0)), (Wrap(x=True), (0, 1))]
