@@ -45,11 +45,12 @@ def make_inputs() -> None:
         pipeline.generate(Request(prompt, seed=3)).save(f"photos/{name}.png")
     (spot := Image.new("L", (128, 128))).paste(255, (48, 48, 80, 80))
     spot.save("spot.png")
-    # It weakens the strongest directions of the last layer, which carry the colours.
-    last = load_file(next((DEMO / "transformer").glob("*.safetensors")))["proj_out.weight"].float()
-    up, strengths, down = torch.linalg.svd(last, full_matrices=False)
-    factors = {"lora_B": -0.3 * up[:, :4] * strengths[:4], "lora_A": down[:4]}
-    tensors = {f"transformer.proj_out.{name}.weight": each.contiguous() for name, each in factors.items()}
+    # It weakens the two strongest directions of one layer, which looks like a wash.
+    layer = "single_stream_modulation.linear"
+    weight = load_file(next((DEMO / "transformer").glob("*.safetensors")))[f"{layer}.weight"].float()
+    up, strengths, down = torch.linalg.svd(weight, full_matrices=False)
+    factors = {"lora_B": -0.33 * up[:, :2] * strengths[:2], "lora_A": down[:2]}
+    tensors = {f"transformer.{layer}.{name}.weight": each.contiguous() for name, each in factors.items()}
     save_file(tensors, "models/loras/ink.safetensors")
 
 

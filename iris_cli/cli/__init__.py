@@ -73,8 +73,12 @@ def iris() -> None:
 
 @naming_flags()
 def run(arguments: list[str]) -> int:
+    shared = {"events": "--events" in arguments}  # the command line itself may be what fails
     try:
-        return iris.main(arguments or ["--help"], "iris", standalone_mode=False, windows_expand_args=False) or 0
+        return (
+            iris.main(arguments or ["--help"], "iris", standalone_mode=False, windows_expand_args=False, obj=shared)
+            or 0
+        )
     except (click.Abort, KeyboardInterrupt):
         failure, status = IrisError("interrupted", "interrupted"), 130
     except click.UsageError as error:
@@ -87,7 +91,7 @@ def run(arguments: list[str]) -> int:
         failure, status = IrisError(message, code_of(error)), 1
     with suppress(OSError):
         print(f"iris: {printable(str(failure))}", file=sys.stderr)
-    if "--events" in arguments:  # the command line itself may be what failed
+    if shared["events"]:
         from iris_cli.cli import event_log
 
         event_log.failed(failure)

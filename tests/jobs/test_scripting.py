@@ -46,6 +46,8 @@ def test_faults_before_the_work_are_events_too(iris):
     assert errors("-p", "a <lora:gone>") == [("not_found", None, None)]
     photo(64, 64).save("mine.png")
     assert errors("-p", "a", "-o", "mine.png") == [("exists", None, None)]
+    Path("saved.toml").write_text("events = true")
+    assert json_lines(iris("--config", "saved.toml"))[0]["error"]["code"] == "usage"
 
 
 @pytest.mark.slow

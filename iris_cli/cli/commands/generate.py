@@ -2,6 +2,8 @@
 
 import sys
 
+import click
+
 from iris_cli.cli.commands.shell import shell
 from iris_cli.cli.config import Flags
 from iris_cli.cli.flags import command
@@ -18,6 +20,8 @@ def generate(flags: Flags) -> int:
     if _means_the_shell(flags):
         assert shell.callback
         return int(shell.callback(**flags.typed))
+    if flags.get("events"):
+        click.get_current_context().obj["events"] = True  # it may be a saved default
     options = Options.from_flags(flags)
 
     from iris_cli.cli.generate_run import run
