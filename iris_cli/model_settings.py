@@ -33,7 +33,7 @@ class ModelSettings:
         MODEL,
         "A ComfyUI or Forge folder to find files in by name; repeatable. [$IRIS_MODEL_PATH]",
     )
-    lora: Sequence[Name] = setting((), Files("PATH[:SCALE]", 32), MODEL, "A LoRA or LoKr file; repeatable.")
+    lora: Sequence[Name] = setting((), Files("NAME[:SCALE]", 32), MODEL, "A LoRA's path or name; repeatable.")
     transformer: Name | None = setting(None, File(), MODEL, "Use this safetensors or GGUF file as the transformer.")
     text_encoder: Name | None = setting(None, File(), MODEL, "Use this file as the text encoder.")
     vae: Name | None = setting(None, File(), MODEL, "Use this file as the VAE.")

@@ -63,7 +63,11 @@ class Destination:
         parts = PureWindowsPath(name)  # both kinds of slash, and drives
         if parts.anchor or not parts.name or ".." in parts.parts or UNSAFE.search(name) or ":" in name:
             raise UsageError(f"the output name {name[:80]!r} isn't a plain path inside the output folder; change it")
-        if any(len(part.encode(errors="replace")) > 200 for part in parts.parts):
+        try:
+            longest = max(len(os.fsencode(part)) for part in parts.parts)
+        except UnicodeEncodeError as error:
+            raise UsageError(f"{name[:80]!r} can't be a file's name in {error.encoding}; use a UTF-8 locale") from None
+        if longest > 200:
             raise UsageError("the output name is over 200 bytes long; shorten it")
         files.check_name(path := self.folder.joinpath(*parts.parts))
         if not Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(self.folder)):

@@ -86,6 +86,8 @@ def test_a_dry_run_lists_what_a_run_makes_and_writes_nothing(iris):
 def test_a_dry_run_downloads_nothing(iris):
     done = iris("-p", "a", "-d", "klein-4b", "--dry-run", "--json", "-S", 3)
     assert ([line["seed"] for line in json_lines(done)], "isn't on this machine" in done.err) == ([3], True)
+    Path("listed.jsonl").write_text(done.out)
+    assert iris("-f", "listed.jsonl", "--dry-run").out == "00001-a.png: seed 3, a\n"
 
 
 def test_a_preview_is_rewritten_after_each_step(iris, monkeypatch):

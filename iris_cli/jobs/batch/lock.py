@@ -34,7 +34,7 @@ def split(row: Pairs) -> tuple[Pairs, Record | None]:
     """The row's settings, and what made its image if the row is a line of `--json` or of `iris info --json`."""
     keys = dict(row)
     if "fingerprint" not in keys:
-        return row, None
+        return [(name, value) for name, value in row if name != "path" or not is_complete(row)], None  # of a dry run
     made = {name: keys[name] for name in MADE if name in keys}
     if isinstance(keys.get("settings"), dict):
         return [*keys["settings"].items()], made
