@@ -73,6 +73,7 @@ def test_long_axes_are_periodic_and_short_ones_get_a_margin(demo, monkeypatch):
     assert [(s.rows, s.cols, s.wrap) for s in seen] == [(4 + 2 * circular.MARGIN, 32, Wrap(x=True))]
 
 
+@pytest.mark.slow
 def test_tiled_decoding(demo):
     request = {"prompt": "red brick wall", "width": 176, "height": 208, "seed": 0}
     assert (

@@ -99,6 +99,7 @@ def test_too_small_a_limit_is_refused_with_one_that_works(iris):
     iris("-p", "a cat", "--max-memory", "nan").refused(2, "--max-memory")
 
 
+@pytest.mark.slow
 def test_prompts_are_encoded_in_groups(small, latents):
     requests = [Request(f"cat {n}", width=64, height=64, steps=1, seed=n, guidance=1 + n % 2) for n in range(6)]
     roomy = opened(small)

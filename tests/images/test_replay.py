@@ -38,6 +38,7 @@ def forge(path, content):
     photo(8, 8).save(path, pnginfo=texts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["png", "jpg", "webp"])
 def test_from_remakes_the_identical_file(iris, tmp_path, monkeypatch, suffix):
     for name in ("a", "b", "mask"):

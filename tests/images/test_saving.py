@@ -18,6 +18,7 @@ CAT = ("-p", "a cat", "-s", 1)
 FORMATS = ["png", "jpg", "webp"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--init x.png", "-i x.png", "--init in.png --mask x.png", "--from x.png"])
 @pytest.mark.parametrize(
     "output", ["x.png", "./sub/../x.png", pytest.param("link.png", marks=needs_symlinks), "hard.png"]

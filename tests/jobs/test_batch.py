@@ -306,6 +306,7 @@ def test_the_pipeline_hears_of_the_images_still_to_make(iris, exact, monkeypatch
     assert heard == ["cd", "de", "e", ""]
 
 
+@pytest.mark.slow
 def test_a_late_failure_spares_the_rest_and_resume_mends_it(iris):
     Path("job").mkdir()
     photo(99, 99).save("job/in.png")

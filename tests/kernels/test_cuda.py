@@ -160,8 +160,9 @@ def test_a_kernel_is_compiled_once_and_again_if_its_file_is_damaged(compiler, tm
     (file,) = tmp_path.glob("cache/kernels/*/*")
     for damaged in (b"", file.read_bytes()[:-9]):
         file.write_bytes(damaged)
-        assert compiled_ahead(compiler)[0].code == first.code
-        assert file.read_bytes().endswith(first.code)
+        again = compiled_ahead(compiler)[0]  # NVRTC puts a hash into its private symbols that may differ each time
+        assert (again.log, again.symbol, len(again.code)) == (first.log, first.symbol, len(first.code))
+        assert file.read_bytes().endswith(again.code)
 
 
 def test_without_a_writable_cache_the_kernels_still_compile(compiler, tmp_path):

@@ -117,7 +117,6 @@ def test_the_python_side_on_an_nvidia_gpu(monkeypatch):
     ("arch", "dtype"), [("gfx906", "f16"), ("gfx1030", "f16"), ("gfx90a", "bf16"), ("gfx1100", "bf16")]
 )
 @pytest.mark.skipif(sys.platform == "win32", reason="the hip kernels build only on Linux")
-@pytest.mark.usefixtures("as_a_command")
 def test_without_hipcc_auto_goes_on_with_torch(amd, arch, dtype, monkeypatch):
     amd.gcnArchName, notices = f"{arch}:xnack-", []
     monkeypatch.setattr(backends, "find_device", lambda _: torch.device("cuda", 0))

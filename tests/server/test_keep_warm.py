@@ -49,6 +49,7 @@ def begun(*arguments):
     return command
 
 
+@pytest.mark.slow
 def test_later_commands_write_what_a_cold_one_does(iris, small, monkeypatch, tmp_path):
     for name in ("HF_TOKEN", "SOME_PASSWORD", "NVIDIA_API_KEY", "IRIS_API_KEY"):
         monkeypatch.setenv(name, "sesame")

@@ -310,6 +310,7 @@ def test_a_replay_says_how_the_server_differs(iris, served):
         assert (done.status, words in done.err) == (status, True)
 
 
+@pytest.mark.slow
 def test_a_batch_and_its_resumption(both, iris, served):
     Path("cut.png").write_bytes(png(photo(99, 99))[:-999])
     Path("x.csv").write_text("prompt,output,init\na,a.jpg\nb,,cut.png\nc,c.webp\nd,d.ppm\ne\n")

@@ -155,6 +155,7 @@ def test_the_shared_features(iris, made, family):
     assert 25 < psnr(pixels("fp8.png"), pixels(flat)) < 60
 
 
+@pytest.mark.slow
 def test_flux3_follows_its_maker(iris, made):
     distilled, base = made("flux3")[0], made("flux3", False)[0]
     assert [Pipeline(folder).resolve(Request()).shift for folder in (distilled, base)] == [16, 16]

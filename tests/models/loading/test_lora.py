@@ -111,6 +111,7 @@ def test_a_lora_that_diffusers_saved(small):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["klein", "flux3"])
 def test_several_with_scales(made, family):
     folder = made(family)[0]

@@ -168,6 +168,7 @@ def test_each_gguf_type_against_the_packages_own_dequantiser(backend, kind):
     torch.testing.assert_close(got.cpu(), want, rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 @pytest.mark.parametrize("family", RULES)
 def test_gguf_transformers(made, backend, family):
@@ -212,6 +213,7 @@ def test_quantised_weights_stay_packed(small):
     assert {type(part) for weight in placed for part in weight.parts} == {Packed}
 
 
+@pytest.mark.slow
 def test_a_narrower_decoder_as_a_file_or_a_folder(small):
     sizes = SMALL | {"vae": SMALL["vae"] | {"decoder_block_out_channels": (8, 16, 32, 32)}}
     random_pipeline(sizes).vae.save_pretrained(shutil.copytree(small, "narrow") + "/vae")

@@ -110,6 +110,7 @@ def test_replay(iris, flags):
     assert flags.split()[1] in iris("info", "a.png").out.replace("1.0,", "1,") or "euler " in flags
 
 
+@pytest.mark.slow
 def test_sigmas_and_shift(iris):
     def image(*flags):
         return pixels(iris("-p", "a cat", "-S", 1, "--dtype", "f32", *flags).out.strip())
