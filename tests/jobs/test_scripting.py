@@ -118,7 +118,9 @@ def test_a_runs_output_makes_the_same_files(iris, first_run, small, monkeypatch)
 def test_a_lock_file_notices_what_has_changed(iris, first_run, loras, monkeypatch):
     recall = locations.recall  # other tests have copies of these files, which would serve
     monkeypatch.setattr(
-        locations, "recall", lambda *key: [each for each in recall(*key) if each.is_relative_to(Path.cwd())]
+        locations,
+        "recall",
+        lambda *key: [each for each in recall(*key) if each.is_dir() or each.is_relative_to(Path.cwd())],
     )
     iris("-f", "lock.jsonl", "--dtype", "bf16", "--strict", "-q").refused(1, "--strict")
     Path(loras[0]).write_bytes(Path(loras[1]).read_bytes())

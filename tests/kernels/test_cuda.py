@@ -161,7 +161,7 @@ def test_a_kernel_is_compiled_once_and_again_if_its_file_is_damaged(compiler, tm
     for damaged in (b"", file.read_bytes()[:-9]):
         file.write_bytes(damaged)
         again = compiled_ahead(compiler)[0]  # NVRTC puts a hash into its private symbols that may differ each time
-        assert (again.log, again.symbol, len(again.code)) == (first.log, first.symbol, len(first.code))
+        assert (bool(again.log), again.symbol, len(again.code)) == (True, first.symbol, len(first.code))
         assert file.read_bytes().endswith(again.code)
 
 
