@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import sys
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -104,6 +105,8 @@ def command(capsys):
     def call(*arguments):
         capsys.readouterr()
         status = run([str(argument) for argument in arguments])
+        if sys.platform == "win32":  # as if the process had ended: a file that is mapped can't be moved there
+            gc.collect()
         out, err = capsys.readouterr()
         lists_images = arguments[0] != "info" and not {"--json", "--events"} & set(arguments)
         return Done(status, slashed(out) if lists_images else out, err)

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,7 @@ def test_a_closed_pipe_ends_the_command_quietly(arguments):
     assert (done.returncode, done.stderr, len(list(Path().iterdir())) < 9) == (141, b"", True)
 
 
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="no such device")
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /dev/full")
 def test_output_that_is_lost_is_a_failure():
     with Path("/dev/full").open("wb") as output:
         done = run("stop", output=output)
