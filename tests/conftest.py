@@ -108,7 +108,7 @@ def command(capsys):
         if sys.platform == "win32":  # as if the process had ended: a file that is mapped can't be moved there
             gc.collect()
         out, err = capsys.readouterr()
-        lists_images = arguments[0] != "info" and not {"--json", "--events"} & set(arguments)
+        lists_images = arguments[0] != "info" and not out.startswith("{")
         return Done(status, slashed(out) if lists_images else out, err)
 
     return call

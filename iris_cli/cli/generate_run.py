@@ -51,6 +51,11 @@ class Run:
         self.overviews: list[Overview] = []
         self.sheet: SheetFile | None = None
         self.resumed: Resumption | None = None
+        stack.callback(self._release)
+
+    def _release(self) -> None:
+        """Let go of the model, whose files are mapped. A download's progress bars outlive the run, and refer to it."""
+        self.batch.describe = self.resumed = None
 
     def run(self) -> int:
         options, batch = self.options, self.batch

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, not_on_windows
 from measure import psnr
 from toolchains import require
 
@@ -25,6 +25,7 @@ from iris_cli.kernels.checks import selftest
 from iris_cli.kernels.checks.cases import CASES
 
 STANDINS, CPU = ROOT / "tests/support/standins", torch.device("cpu")
+pytestmark = not_on_windows("the stand-in for Metal is built by a POSIX compiler")
 
 
 class Compiler:
@@ -98,10 +99,7 @@ def emulated(compiler, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("dtype", "lanes"),
-    [("bf16", 32), pytest.param("f16", 32, marks=pytest.mark.slow), pytest.param("f32", 64, marks=pytest.mark.slow)],
-)
+@pytest.mark.parametrize(("dtype", "lanes"), [("bf16", 32), ("f16", 32), ("f32", 64)])
 def test_op_cases(dtype, lanes, monkeypatch):
     monkeypatch.setenv("IRIS_TEST_LANES", str(lanes))
     assert list(selftest.failures(MetalOps(CPU, backends.DTYPES[dtype], None, print))) == []

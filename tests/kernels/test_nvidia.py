@@ -1,5 +1,6 @@
 """A torch that can't use the card, and the memory of GPUs whose systems page. Drivers and cards are stand-ins."""
 
+import subprocess
 import sys
 import warnings
 from types import SimpleNamespace
@@ -185,9 +186,10 @@ def test_a_plan_forbids_paging(monkeypatch):
 
 def test_windows_words_for_running_out_of_memory():
     assert device.is_out_of_memory(RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 9"))
-    with pytest.raises(RuntimeError) as raised:
-        torch.empty(2**60, dtype=torch.uint8)
-    assert device.is_out_of_memory(raised.value)
+    # In a process of its own, since Wine has crashed soon after such a request.
+    code = "import torch\ntry: torch.empty(2**60, dtype=torch.uint8)\nexcept RuntimeError as e: print(e, flush=True)"
+    said = subprocess.run([sys.executable, "-c", code], input="", capture_output=True, text=True).stdout
+    assert device.is_out_of_memory(RuntimeError(said))
 
 
 @pytest.mark.parametrize(("available", "room"), [(3, 5), (14, 10)])
