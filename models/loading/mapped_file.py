@@ -8,6 +8,7 @@ import sys
 import warnings
 import weakref
 import zlib
+from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Self
@@ -30,6 +31,7 @@ class MappedFile(mmap.mmap):
 
     path: Path
     descriptor: int
+    close_descriptor: Callable[[], object]
     stat: os.stat_result
     spans: dict[str, tuple[int, int]]  # each tensor's first byte and size
     rescues = 0
@@ -39,10 +41,16 @@ class MappedFile(mmap.mmap):
         with path.open("rb") as file:
             stat, mapped = os.fstat(file.fileno()), cls(file.fileno(), 0, access=ACCESS)
             mapped.path, mapped.descriptor, mapped.stat, mapped.spans = path, os.dup(file.fileno()), stat, {}
-        weakref.finalize(mapped, os.close, mapped.descriptor)
+        mapped.close_descriptor = weakref.finalize(mapped, os.close, mapped.descriptor)
         LIVE.add(mapped)
         _catch_bus_errors()
         return mapped
+
+    def discard(self) -> None:
+        """Only before it has any tensor. Windows lets nobody replace a damaged file while an error refers to it."""
+        LIVE.discard(self)
+        self.close_descriptor()
+        self.close()
 
     def tensor(self, name: str, start: int, size: int, dtype: torch.dtype) -> torch.Tensor:
         self.spans[name] = start, size

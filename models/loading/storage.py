@@ -36,7 +36,11 @@ def read(path: Path) -> Stored:
     try:
         with header.naming_damage(path):
             container, file = layout.container(path), MappedFile.open(path)
-            listed, metadata = header.parse(path, file, container)
+            try:
+                listed, metadata = header.parse(path, file, container)
+            except Exception:
+                file.discard()
+                raise
             if container == "gguf":
                 return Stored({name: _of_gguf(file, name, each) for name, each in listed.items()}, metadata, file)
             tensors = {name: _plain(file, name, each) for name, each in listed.items()}

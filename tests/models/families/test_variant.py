@@ -3,6 +3,7 @@
 import json
 import shutil
 import tempfile
+from contextlib import chdir
 from pathlib import Path
 
 import foreign
@@ -14,11 +15,11 @@ from iris_cli.models.families import klein, variant, zimage
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder_whose_name_says_nothing(monkeypatch):
-    with tempfile.TemporaryDirectory() as folder:
+def in_a_folder_whose_name_says_nothing(in_a_scratch_folder):
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # Windows deletes no mapped file
         Path(folder, "models").mkdir()
-        monkeypatch.chdir(Path(folder, "models"))
-        yield
+        with chdir(Path(folder, "models")):
+            yield
 
 
 @pytest.mark.parametrize(
