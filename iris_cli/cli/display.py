@@ -170,4 +170,5 @@ def timings(image: Saved) -> dict[str, Any]:
 
 
 def result_size(settings: dict[str, Any]) -> tuple[int, int]:
-    return Request(**settings).result_size
+    """Of a record's settings, whose prompts mustn't be read for tags again."""
+    return Request(**{name: value for name, value in settings.items() if "prompt" not in name}).result_size

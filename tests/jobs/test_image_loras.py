@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from iris_cli import IrisError, Phase, Pipeline, Request, tags
+from iris_cli.cli.display import result_size
 from iris_cli.images.formats import read_record
 
 QUICK = ("-s", 1, "-S", 1, "-q")
@@ -36,6 +37,10 @@ def test_any_prompt_is_read_once_or_refused(prompt):
     else:
         assert len(request.loras()) == len(tags.TAG.findall(prompt))
         assert Request(request.text).loras() == []
+
+
+def test_reporting_an_image_reads_no_tag_of_its_record():
+    assert result_size({"prompt": "<hypernet:x>", "negative_prompt": "<lora:x>", "width": 64, "height": 80}) == (64, 80)
 
 
 def test_tags_that_would_be_ignored_are_refused(iris):
