@@ -1,17 +1,16 @@
 """The `iris` command. Nothing here or in `commands` imports torch until there is work for it."""
 
 import codecs
-import errno
 import io
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from iris_cli import __version__
+from iris_cli.cli.closed_pipe import ending_at_a_closed_pipe
 from iris_cli.cli.commands.config import show_config
 from iris_cli.cli.commands.doctor import doctor
 from iris_cli.cli.commands.generate import generate
@@ -26,31 +25,17 @@ from iris_cli.text import printable
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
-CLOSED_PIPE = 141  # as a shell reports a program that SIGPIPE ended
-
-
-@contextmanager
-def _ending_at_a_closed_pipe() -> Iterator[None]:
-    """Windows' C library calls a write to one an invalid argument."""
-    try:
-        yield
-    except OSError as error:
-        on_windows = sys.platform == "win32" and error.errno == errno.EINVAL and not (error.filename or error.winerror)
-        if on_windows or isinstance(error, BrokenPipeError):
-            raise click.exceptions.Exit(CLOSED_PIPE) from error
-        raise
-
 
 class Commands(click.Group):
     """Flags with no command are `generate`'s."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         bare = args and args[0].startswith("-") and args[0] not in ("-h", "--help", "-V", "--version")
-        with _ending_at_a_closed_pipe():
+        with ending_at_a_closed_pipe():
             return super().parse_args(ctx, ["generate", *args] if bare else args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _ending_at_a_closed_pipe():
+        with ending_at_a_closed_pipe():
             status = super().invoke(ctx)
             print(end="", flush=True)
             return status

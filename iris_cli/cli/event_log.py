@@ -7,21 +7,18 @@ from contextlib import suppress
 
 import click
 
+from iris_cli.cli.closed_pipe import ending_at_a_closed_pipe
 from iris_cli.errors import IrisError, code_of
 from iris_cli.events import Event, Preview, as_json
 from iris_cli.jobs.executor import Job
 from iris_cli.jobs.runner import Saved
 
-CLOSED_PIPE = 141
 _lock = threading.Lock()  # files are reported from another thread
 
 
 def write(line: Mapping[str, object]) -> None:
-    with _lock:
-        try:
-            print(json.dumps(line), flush=True)
-        except BrokenPipeError:  # as it is, a server's client would take it for a lost connection
-            raise click.exceptions.Exit(CLOSED_PIPE) from None
+    with _lock, ending_at_a_closed_pipe():  # here, or a server's client would take it for a lost connection
+        print(json.dumps(line), flush=True)
 
 
 def tell(job: Job | None, news: Event | Saved | IrisError) -> None:

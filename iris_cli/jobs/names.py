@@ -12,6 +12,7 @@ from iris_cli.text import file_stem, slug
 
 FIELDS = ["index", "id", "model", "input", "date", *SETTINGS]
 PROSE = ("prompt", "negative_prompt")
+PATHS = ("lora", "init", "inputs", "mask")
 
 
 class Template:
@@ -53,7 +54,7 @@ def _spelt(name: str, value: object) -> str:
         return f"{value:g}"
     if value is None or isinstance(value, bool):
         return str(value).lower()
-    return file_stem(without_paths(str(value)) if name in ("lora", "init", "inputs", "mask") else str(value))
+    return file_stem(without_paths(str(value)) if name in PATHS else str(value))
 
 
 def without_paths(text: str) -> str:

@@ -13,7 +13,7 @@ from iris_cli.images.pictures import read_picture
 from iris_cli.jobs import sheet
 from iris_cli.jobs.batch.rows import Batch, spelling
 from iris_cli.jobs.executor import Job
-from iris_cli.jobs.names import without_paths
+from iris_cli.jobs.names import PATHS, without_paths
 from iris_cli.jobs.runner import Saved
 from iris_cli.jobs.sweeps import Sweep
 from iris_cli.request import InputFile
@@ -138,5 +138,4 @@ def _joined(*texts: str) -> str:
 def _short(label: str) -> str:
     """Without the folders of the files that it names."""
     parts = (part.partition("=") for part in label.split(", "))
-    files_in = ("lora", "init", "inputs", "mask")
-    return ", ".join(name + mark + (without_paths(value) if name in files_in else value) for name, mark, value in parts)
+    return ", ".join(name + mark + (without_paths(value) if name in PATHS else value) for name, mark, value in parts)
