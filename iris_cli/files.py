@@ -7,7 +7,7 @@ import shutil
 import stat
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path, PureWindowsPath
@@ -29,6 +29,11 @@ class InUseError(IrisError):
 def expand_home(path: str) -> str:
     """Windows' shells, quotes and files leave a `~` to the program. A name such as `~draft.png` stays as it is."""
     return str(Path.home()) + path[1:] if path == "~" or path.startswith(("~/", "~" + os.sep)) else path
+
+
+def path_in(text: str, exists: Callable[[str], bool]) -> str | None:
+    """The path in `PATH` or `PATH:SCALE`, if it exists. A colon can be part of a path, so the whole is tried first."""
+    return next((path for path in (text, text.rpartition(":")[0]) if path and exists(path)), None)
 
 
 def check_name(path: Path) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from iris_cli.errors import UsageError, first_line
+from iris_cli.files import path_in
 from iris_cli.request import OUTPUT, WRITTEN, override
 from iris_cli.settings import File, Names, Setting, Switch, flag, plain
 
@@ -111,7 +112,7 @@ class ConfigFile:
     def _beside(self, text: str) -> str:
         """A path beside the file, if there is one. Anything else may be a model's name, so it stays as it is."""
         folder = self.path.absolute().parent
-        there = any(each and os.path.exists(folder / each) for each in (text, text.rpartition(":")[0]))  # noqa: PTH110
+        there = path_in(text, lambda path: os.path.exists(folder / path))  # noqa: PTH110
         return str(folder / text) if there or re.match(r"\.\.?[/\\]", text) else text
 
 

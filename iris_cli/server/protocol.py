@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from iris_cli.errors import UsageError
+from iris_cli.files import path_in
 from iris_cli.hub.catalog import short_name
 from iris_cli.model_settings import ModelSettings
 from iris_cli.models.loading.layout import INDEXES, index_file
@@ -62,10 +63,8 @@ def comparable(setup: ModelSettings) -> dict[str, Any]:
     def spell(value: Any) -> Any:
         if isinstance(value, tuple):
             return [spell(each) for each in value]
-        if isinstance(value, str):
-            for path in (value, value.rpartition(":")[0]):  # PATH, or PATH:SCALE
-                if os.path.lexists(path):
-                    return str(Path(path).resolve()) + value.removeprefix(path)
+        if isinstance(value, str) and (path := path_in(value, os.path.lexists)):
+            return str(Path(path).resolve()) + value.removeprefix(path)
         return value
 
     flags = asdict(setup)

@@ -142,7 +142,7 @@ class Batch:
             return inputs.locate(file, folder) if isinstance(file, dict) else folder / file
 
         def beside(name: str) -> str:
-            there = any(os.path.isfile(folder / each) for each in (name, name.rpartition(":")[0]))  # noqa: PTH113
+            there = files.path_in(name, lambda path: os.path.isfile(folder / path))  # noqa: PTH113
             return str(folder / name) if there else name
 
         return map_files(flags, locate) | ({"lora": list(map(beside, flags["lora"]))} if "lora" in flags else {})

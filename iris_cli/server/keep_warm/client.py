@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import iris_cli
 from iris_cli.errors import FatalError, IrisError
 from iris_cli.events import Callback, Notice, ignore
-from iris_cli.files import expand_home
+from iris_cli.files import expand_home, path_in
 from iris_cli.hub.catalog import DEFAULT, short_name
 from iris_cli.images.metadata import Record
 from iris_cli.jobs.executor import Drawn, Job
@@ -182,7 +182,5 @@ def _absolute(name: str | os.PathLike[str]) -> str:
 
 
 def _lora(text: str) -> str:
-    for name in (text, text.rpartition(":")[0]):  # PATH, or PATH:SCALE
-        if os.path.isfile(expand_home(name)):  # noqa: PTH113, as it never raises
-            return _absolute(name) + text.removeprefix(name)
-    return text
+    path = path_in(text, lambda path: os.path.isfile(expand_home(path)))  # noqa: PTH113, as it never raises
+    return _absolute(path) + text.removeprefix(path) if path else text
