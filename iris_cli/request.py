@@ -50,7 +50,8 @@ class InputFile:
         return hashlib.sha256(self.data).hexdigest()
 
 
-Picture: TypeAlias = "str | os.PathLike[str] | InputFile | Image"
+# A request reads bytes and file objects into an InputFile when it is made.
+Picture: TypeAlias = "str | os.PathLike[str] | bytes | IO[bytes] | InputFile | Image"
 
 SCHEDULES = ("linear", "power", "sigmoid", "flowmatch")
 MIN_SIDE, MAX_SIDE, MAX_UPSCALED = 64, 4096, 8192
@@ -332,7 +333,7 @@ def _check_prompt(name: str, text: str) -> None:
         raise UsageError(f"the prompt has over {MAX_LORAS} LoRA tags; leave some out")
 
 
-def _held(file: "Picture | bytes | IO[bytes]", option: str) -> Any:
+def _held(file: Picture, option: str) -> Any:
     """Bytes and file objects become input files, so that a request can be used again."""
     if isinstance(file, io.TextIOBase):
         raise UsageError(f"the {option} file is open as text; open it with 'rb'")

@@ -28,9 +28,9 @@ def label(source: Picture) -> str:
 
 def file_bytes(source: Picture) -> bytes:
     """Of a picture that has been opened. A Pillow image has none."""
-    if isinstance(source, Image.Image):
-        return b""
-    return source.data if isinstance(source, InputFile) else Path(source).read_bytes()
+    if isinstance(source, InputFile):
+        return source.data
+    return Path(source).read_bytes() if isinstance(source, str | os.PathLike) else b""
 
 
 def decode(image: Image.Image) -> None:
