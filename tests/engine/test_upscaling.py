@@ -83,16 +83,25 @@ def test_neither_tile_borders_nor_the_wrap_have_a_seam(monkeypatch):
     """Nothing changes along a stripe, so a seam shows there: as a larger step between two lines than is usual.
 
     The score is the largest such step anywhere, the wrap included, over the median one. `-s` prints the scores.
+    A usual step is a tenth of a level, so rounding sways one picture's score. A seam is in the same place for each
+    seed, and rounding isn't, so the steps are averaged over three.
     """
     demo = Pipeline("demo", dtype="f32")
-    requests = [Request(text, seed=4, circular=True) for text in ("black stripes", "white horizontal stripes")]
-    requests = [replace(each, init=demo.generate(each).image, upscale=2) for each in requests]
+
+    def upscale(text, seed):
+        request = Request(text, seed=seed, circular=True)
+        return replace(request, init=demo.generate(request).image, upscale=2)
+
+    requests = [[upscale(text, seed) for seed in (4, 5, 6)] for text in ("black stripes", "white horizontal stripes")]
+
+    def score(axis, changes):
+        images = np.array([demo.generate(replace(each, **changes)).image for each in requests[axis]], float)
+        steps = np.abs(images - np.roll(images, 1, 1 + axis)).mean((0, 2 - axis, 3))
+        return steps.max() / np.median(steps)
 
     def scores(title, **changes):
-        images = [np.asarray(demo.generate(replace(each, **changes)).image, float) for each in requests]
-        steps = [np.abs(each - np.roll(each, 1, axis)).mean((1 - axis, 2)) for axis, each in enumerate(images)]
-        found = [round(float(each.max() / np.median(each)), 1) for each in steps]
-        print(title, found)
+        found = [score(axis, changes) for axis in (0, 1)]
+        print(title, np.round(found, 1))
         return found
 
     assert max(scores("blended tiles")) < 2
