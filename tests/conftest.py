@@ -49,6 +49,13 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def without_other_tests_notes():
+    """Many tests write the same bytes, and the cache's notes would lead a replay to another test's copy."""
+    for kind in ("models", "inputs", "images"):
+        shutil.rmtree(f"{HOME.name}/iris/{kind}", ignore_errors=True)
+
+
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
     """A small distilled klein that diffusers built and saved."""

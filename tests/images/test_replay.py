@@ -11,7 +11,7 @@ import foreign
 import numpy as np
 import pytest
 from checkpoints import KEY, TRANSFORMER, factors, kohya_names, rewrite
-from helpers import IRIS, JSON, edit_json, environment, photo, pixels
+from helpers import IRIS, JSON, environment, photo, pixels
 from hypothesis import given
 from hypothesis import strategies as st
 from mock_hub import COMMIT, serve
@@ -95,8 +95,7 @@ def test_base_brings_its_defaults_to_a_replay(iris):
 
 
 def test_it_asks_for_what_it_cannot_find(iris, spare):
-    photo(64, 64, 77).save("in.png")  # no other test has a copy of either that the cache could know of
-    edit_json(spare / "vae/config.json", batch_norm_eps=0.077)
+    photo(64, 64, 77).save("in.png")
     iris("-d", spare, "-p", "a cat", "-s", 1, "--init", "in.png", "-o", "a.png")
     Path("in.png").rename("moved.png")
     assert iris("--from", "a.png", "-o", "found.png").status == 0

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 from helpers import IRIS, environment, json_lines, photo, written
 
-from iris_cli.images import locations
 from iris_cli.images.formats import read_record
 
 QUICK = ("-s", 1, "-q")
@@ -115,13 +114,7 @@ def test_a_runs_output_makes_the_same_files(iris, first_run, small, monkeypatch)
             assert written(iris("-f", "one.jsonl", "-o", "one.png", *flags))[0].read_bytes() == path.read_bytes()
 
 
-def test_a_lock_file_notices_what_has_changed(iris, first_run, loras, monkeypatch):
-    recall = locations.recall  # other tests have copies of these files, which would serve
-    monkeypatch.setattr(
-        locations,
-        "recall",
-        lambda *key: [each for each in recall(*key) if each.is_dir() or each.is_relative_to(Path.cwd())],
-    )
+def test_a_lock_file_notices_what_has_changed(iris, first_run, loras):
     iris("-f", "lock.jsonl", "--dtype", "bf16", "--strict", "-q").refused(1, "--strict")
     Path(loras[0]).write_bytes(Path(loras[1]).read_bytes())
     iris("-f", "lock.jsonl", "-q").refused(1, "LoRAs")

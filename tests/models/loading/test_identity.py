@@ -80,7 +80,6 @@ def test_a_replay_stops_at_other_weights_unless_they_were_named(iris, spare):
 
 def test_a_folder_with_a_known_name_replays_from_that_folder(iris, small):
     folder = shutil.copytree(small, Path("models/klein-4b"))
-    edit_json(folder / "vae/config.json", batch_norm_eps=0.123)  # so that no other test's copy is its equal
     iris("-d", folder, *CAT, "-o", "a.png")
     assert iris("--from", "a.png", "-o", "b.png").status == 0
     assert Path("a.png").read_bytes() == Path("b.png").read_bytes()
