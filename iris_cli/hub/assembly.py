@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from iris_cli.errors import IrisError, UsageError
 from iris_cli.events import Callback, Notice
-from iris_cli.files import expand_home
+from iris_cli.files import expand_home, path_in
 from iris_cli.hub import repos
 from iris_cli.hub.catalog import DEFAULT, short_name
 from iris_cli.hub.model_paths import SUFFIXES, ModelPaths
@@ -102,10 +102,9 @@ def parse_lora(text: str, paths: ModelPaths | None = None, *, names_only: bool =
     """
     name, _, number = text.rpartition(":")
     if not names_only:
-        for each, scale in ((text, "1"), (name, number)):
-            if os.path.isfile(path := Path(expand_home(each))):  # noqa: PTH113
-                layout.container(path)
-                return path, _scale(scale)
+        if typed := path_in(text, lambda each: os.path.isfile(Path(expand_home(each)))):  # noqa: PTH113
+            layout.container(path := Path(expand_home(typed)))
+            return path, _scale("1" if typed == text else number)
         if not (paths and paths.folders and _may_be_name(text)):
             raise IrisError(
                 f"--lora finds no file {text!r}; pass PATH or PATH:SCALE, or a name with --model-path", "not_found"
