@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 [ $# -gt 0 ] || set -- memcheck racecheck synccheck
-own="(test_hopper and not every_time and not rounds_like) or (test_matmuls and (130 or 257 or quantiser))"
+own="(test_hopper and not every_time and not rounds_like) or (test_matmuls and (130 or 257 or 440 or quantiser))"
 own+=" or (test_int8_attention and cuda-bf16 and not 4609)"
 for tool in "$@"; do
   cases="cuda and not full_size"

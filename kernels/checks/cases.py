@@ -58,6 +58,8 @@ CASES = [
     case(adapted_linear, 19),
     case(patched_linear, 19),
     *(case(norm, *size) for norm in (layer_norm, rms_norm) for size in ((37, 3072), (5, 2560), (3, 4096), (9, 77))),
+    case(layer_norm, 3, 1160),
+    case(layer_norm, 2, 1283),
     case(sandwich_norm, 37, 3840),
     case(sandwich_norm, 9, 77, gated=False),
     case(add, 37, 3072, 1),

@@ -1,10 +1,12 @@
 """Both routes to the CUDA kernels, as far as they go without a GPU: compiling, caching and each card's limits."""
 
 import ctypes
+import itertools
 import re
 import shutil
 import struct
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -18,7 +20,7 @@ from iris_cli.kernels.backends.cuda.cuda_library import CudaLibrary, all_kernels
 from iris_cli.kernels.backends.cuda.extension import ExtensionRoute
 from iris_cli.kernels.backends.cuda.launch import Kernel
 from iris_cli.kernels.backends.cuda.matmul_library import FP8, INT8, usual_8bit_kernels
-from iris_cli.kernels.backends.cuda.matmuls import MatmulOps
+from iris_cli.kernels.backends.cuda.matmuls import MatmulOps, _narrow_bias
 from iris_cli.kernels.backends.native.check import BF16, FLOATS
 from iris_cli.kernels.backends.native.library import ACTIVATION_NUMBERS
 from iris_cli.kernels.contract import F32, Weight
@@ -88,15 +90,7 @@ def widest_launches(arch):
             library.quantize(new(64, 4 * cols, INT8), scales, 256, None, new(64, 4 * cols, dtype), None, function)
         absent = (None, None, None, 0.0, None, None, None, 0.0)
         library.quantized_norm(new(64, cols, INT8), scales, 256, new(64, cols), *absent, True, dtype)
-    for outputs, epilogue in (
-        (32, "plain"),
-        (3072, "plain"),
-        (9216, "plain"),
-        (3072, "swiglu"),
-        (9216, "swiglu"),
-        (1792, "swiglu"),
-        (1792, "plain"),
-    ):
+    for outputs, epilogue in itertools.product((32, 384, 1792, 3072, 9216), ("plain", "gelu_tanh", "swiglu")):
         out, sums = new(4608, outputs, BF16), 2 * outputs if epilogue == "swiglu" else outputs
         for dtype in (INT8, FP8, BF16):
             by_token, by_row = (None if dtype == BF16 else new(count, 1) for count in (4608, sums))
@@ -294,3 +288,13 @@ def test_the_extension_is_taken_only_where_nvrtc_is_missing(compiler, monkeypatc
     monkeypatch.setenv("IRIS_CUDA_ROUTE", "nvrtc")
     with pytest.raises(IrisError, match="no NVRTC"):
         routes.open_route(GPU, BF16, print)
+
+
+def test_a_bias_is_cast_once_for_cublas_and_its_copy_goes_with_it():
+    bias = torch.randn(1, 8)
+    assert _narrow_bias(bias, BF16) is _narrow_bias(bias, BF16)
+    for dtype in FLOATS:
+        assert torch.equal(_narrow_bias(bias, dtype), bias[0].to(dtype))
+    copy = weakref.ref(_narrow_bias(bias, BF16))
+    del bias
+    assert copy() is None

@@ -14,6 +14,7 @@ from iris_cli.kernels.quant.quantize import quantize_rows
 pytestmark = needs_gpu
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 SHAPES = [(1, 16, 200), (130, 272, 40), (257, 2304, 520), (1100, 1104, 3080), (2433, 256, 2056), (4608, 512, 3072)]
+SHAPES += [(440, 1296, 3064)]  # on Hopper, in the middling tile
 
 
 def random(*shape):
@@ -34,7 +35,8 @@ def layer(kind, dtype, rows, inner, cols, epilogue, extras):
         values.append(scaled.data.double() * scaled.scales if kind else matrix.to(dtype).double())
     want, bias, hidden, up = values[0] @ values[1].T, None, None, None
     if extras:
-        bias, hidden, up = random(1, sums), random(rows, 96).to(dtype), (random(sums, 96) / 9).to(dtype)
+        rank = 32 * (1 + rows % 3)  # half a tile, a whole one, and both
+        bias, hidden, up = random(1, sums), random(rows, rank).to(dtype), (random(sums, rank) / 9).to(dtype)
         want += bias + hidden.double() @ up.double().T
     if epilogue == "swiglu":
         want = F.silu(want[:, :cols]) * want[:, cols:]

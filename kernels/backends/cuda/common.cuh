@@ -10,9 +10,11 @@ namespace iris {
 constexpr int kThreads = 256, kTileWidth = 128;
 
 struct Sum {
+  static constexpr float kNeutral = 0;
   __device__ float operator()(float a, float b) const { return a + b; }
 };
 struct Max {
+  static constexpr float kNeutral = -3.402823466e38f;
   __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
@@ -28,9 +30,8 @@ __device__ float reduce_block(float v, float (&partial)[kLanes], Op op) {
   v = reduce_lanes(v, kLanes, op);
   if (threadIdx.x % kLanes == 0) partial[threadIdx.x / kLanes] = v;
   __syncthreads();
-  v = partial[0];
-  for (int i = 1; i < blockDim.x / kLanes; ++i) v = op(v, partial[i]);
-  return v;
+  const int lane = threadIdx.x % kLanes;
+  return reduce_lanes(lane * kLanes < blockDim.x ? partial[lane] : Op::kNeutral, kLanes, op);
 }
 
 // The function is an `Activation`. A constant one leaves no branch.
@@ -40,11 +41,25 @@ __device__ inline float activated(int function, float v) {
 
 __device__ inline float silu(float v) { return activated(SILU, v); }
 
+template <class T, int N>
+__device__ float widen(const T (&items)[N], int i) {
+  return float(items[i]);
+}
+
+// Either half of a word takes one instruction this way, where the compiler would spend two on the upper one.
+template <int N>
+__device__ float widen(const BFloat16 (&items)[N], int i) {
+  if constexpr (N == 1) return float(items[0]);
+  uint32_t word;
+  memcpy(&word, items + i / 2 * 2, sizeof word);
+  return __uint_as_float(i % 2 ? word & 0xffff0000 : word << 16);
+}
+
 // N neighbouring elements, moved in accesses of up to 16 bytes.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T item[N];
-  __device__ float operator[](int i) const { return float(item[i]); }
+  __device__ float operator[](int i) const { return widen(item, i); }
 };
 
 template <class T, int N>

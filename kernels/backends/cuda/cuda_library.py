@@ -27,10 +27,8 @@ def all_kernels(arch: int) -> list[Kernel]:
 
 def usual_kernels(arch: int, dtype: torch.dtype) -> list[Kernel]:
     """Those that nearly every image needs. Hopper's take the longest to compile, so they come first."""
-    own = (
-        [*HOPPER_ATTENTION.values(), hopper_kernel(BF16, GATED_TILE, True)] if arch == HOPPER and dtype == BF16 else []
-    )
-    return own + library.usual_kernels(dtype)
+    own = [*HOPPER_ATTENTION.values(), hopper_kernel(BF16, GATED_TILE, "swiglu")]
+    return (own if arch == HOPPER and dtype == BF16 else []) + library.usual_kernels(dtype)
 
 
 class CudaLibrary(library.GpuLibrary, MatmulLibrary, Int8AttentionLibrary):

@@ -149,6 +149,7 @@ __device__ void pin(uint32_t (&sums)[N]) {
   IRIS_FORM(Float8, rows, "k32.f32.e4m3.e4m3", ", 1, 1", __VA_ARGS__)         \
   IRIS_FORM(int8_t, rows, "k32.s32.s8.s8", "", __VA_ARGS__)
 IRIS_FORMS(64, "%30, %31}, %32, %33", "%34", IRIS_32("+r", 0))
+IRIS_FORMS(128, IRIS_TO_60 "%60, %61, %62, %63}, %64, %65", "%66", IRIS_32("+r", 0), IRIS_32("+r", 32))
 IRIS_FORMS(192, IRIS_TO_60 IRIS_TEN(6) IRIS_TEN(7) IRIS_TEN(8) "%90, %91, %92, %93, %94, %95}, %96, %97", "%98",
            IRIS_32("+r", 0), IRIS_32("+r", 32), IRIS_32("+r", 64))
 IRIS_FORMS(256, IRIS_TO_60 IRIS_TEN(6) IRIS_TEN(7) IRIS_TEN(8) IRIS_TEN(9) IRIS_TEN(10) IRIS_TEN(11)

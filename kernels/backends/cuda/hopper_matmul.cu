@@ -1,6 +1,6 @@
 // `x @ weight.T` on Hopper, from bf16, int8 or FP8 to bf16, with all that follows it: scales, bias, LoRAs and activation.
 //
-// Each of a block's `Groups` multiplies 64 tokens by `Width` rows of the weight, which with `Gated` are half gate and half
+// Each of a block's `Groups` multiplies 64 tokens by `Width` rows of the weight, which for SwiGLU are half gate and half
 // up. It rounds the sums to bf16, as a matmul on its own would. Two groups have the registers to park those, and write
 // them while the matrix units are already on their next task. One of three writes at once, while the others multiply.
 #include "hopper.cuh"
@@ -42,22 +42,28 @@ __device__ inline void copy_value(float& target, const View& v, int index) {
                "l"(static_cast<float*>(v.data) + (present ? index : 0)), "r"(4 * present) : "memory");
 }
 
+// With no branch, around which the compiler would not overlap the work on several stores.
+__device__ inline void store_if(bool wanted, Pair* target, uint2 four) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2}; }"
+               ::"l"(target), "r"(four.x), "r"(four.y), "r"(int(wanted)));
+}
+
 // `hidden @ up.T` is what the LoRAs add, and `ranks` its inner width. `lead` is copied in front of `out`.
-template <class Input, int Groups, int Width, bool Gated>
+template <class Input, int Groups, int Width, int Epilogue>
 __global__ __cluster_dims__(2) __launch_bounds__((Groups + 1) * kGroup, 1) void matmul_kernel(
     const __grid_constant__ TileMap x, const __grid_constant__ TileMap weight, const __grid_constant__ TileMap hidden,
     const __grid_constant__ TileMap up, View out, View lead, View x_scales, View weight_scales, View bias, Tasks tasks,
-    int steps, int ranks, bool gelu) {
+    int steps, int ranks) {
+  constexpr bool kGated = Epilogue == WITH_SWIGLU;
   constexpr int kTokens = 64 * Groups, kTokenTile = kTokens * kLine;
-  constexpr int kHalf = Width / 2, kCols = Gated ? kHalf : Width, kBytes = kTokenTile + Width * kLine;
-  constexpr int kPieces = kCols / 16;  // of a task's results, each 16 columns wide
-  constexpr int kTurns = Groups == 2 ? 8 : 0;  // in which they are written
-  static_assert(Groups == 2 || !Gated);
+  constexpr int kHalf = Width / 2, kCols = kGated ? kHalf : Width, kBytes = kTokenTile + Width * kLine;
+  constexpr int kTurns = Groups == 2 ? kHalf / 16 : 0;  // in which a task's results are written
+  static_assert(Groups == 2 || !kGated);
   constexpr bool kScaled = sizeof(Input) == 1;
   __shared__ Factors<Width> factors[Groups][2];  // of each group, for even and odd tasks
   Ring<(196 << 10) / kBytes, kBytes, Groups> ring;
   uint32_t n = 0;
-  const auto weight_row = [&](int col, int half) { return col * kCols + half * (Gated ? int(out.cols) : kHalf); };
+  const auto weight_row = [&](int col, int half) { return col * kCols + half * (kGated ? int(out.cols) : kHalf); };
 
   const auto fetch = [&] {
     for (int index = first_task(); index < tasks.count(); index += task_step()) {
@@ -81,37 +87,42 @@ __global__ __cluster_dims__(2) __launch_bounds__((Groups + 1) * kGroup, 1) void 
     int row = out.rows, col = 0;  // of what is parked
     const int own = group(), count = tasks.count();
 
-    const auto start = [&](auto input, int add) {
+    const auto start = [&](auto input, int add, int quarters = 4) {
       const uint32_t tile = ring.take(n++);
       begin_batch();
 #pragma unroll
-      for (int k = 0; k < 4; ++k)
+      for (int k = 0; k < quarters; ++k)
         multiply(input, sums, operand(tile + own * 64 * kLine) + 2 * k, operand(tile + kTokenTile) + 2 * k, add || k);
       end_batch();
     };
     const auto finish = [&] { finish_batches<0>(), pin(sums), ring.release(n - 1); };
-    const auto result = [&](int i) {
-      asm volatile("" : "+r"(parked[i]));  // or the compiler would do all of this ahead of the first step
-      const float2 v = from_pair(parked[i]), times = from_pair(parked[Gated ? i + Width / 8 : i]);
-      if (Gated) return to_pair(silu(v.x) * times.x, silu(v.y) * times.y);
-      return gelu ? to_pair(activated(GELU_TANH, v.x), activated(GELU_TANH, v.y)) : parked[i];
-    };
-    // Neighbouring lanes trade a pair, so that each stores four columns and four lanes fill a whole sector.
-    const auto write = [&](int piece) {
+    // 16 columns, which for SwiGLU have their factors four pairs on. Neighbouring lanes trade a pair, so that each
+    // stores four columns and four lanes fill a whole sector.
+    const auto write = [&](const Pair* piece, int first) {
+      const auto result = [&](int i) {
+        const float2 v = from_pair(piece[i]), times = from_pair(piece[kGated ? i + 4 : i]);
+        if (kGated) return to_pair(silu(v.x) * times.x, silu(v.y) * times.y);
+        return Epilogue == WITH_GELU ? to_pair(activated(GELU_TANH, v.x), activated(GELU_TANH, v.y)) : piece[i];
+      };
       const bool odd = threadIdx.x % 2;
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        const Pair left = result(4 * piece + r), right = result(4 * piece + 2 + r);
-        const Pair traded = __shfl_xor_sync(~0u, odd ? left : right, 1);
-        if (row + 8 * r < out.rows && col + 16 * piece < out.cols)
-          reinterpret_cast<uint2&>(pair_at(out, row + 8 * r, col + 16 * piece)) = {odd ? traded : left, odd ? right : traded};
+        const Pair left = result(r), right = result(2 + r), traded = __shfl_xor_sync(~0u, odd ? left : right, 1);
+        const bool inside = row + 8 * r < int(out.rows) && first < int(out.cols);
+        store_if(inside, &pair_at(out, row + 8 * r, first), {odd ? traded : left, odd ? right : traded});
       }
     };
+    // A piece of each half. They are picked without a branch, so that every turn runs the same few instructions.
     const auto write_turn = [&](int turn) {
+      Pair pieces[8];
 #pragma unroll
-      for (int piece = 0; piece < kPieces; ++piece) {
-        if (piece * kTurns / kPieces == turn) write(piece);
+      for (int i = 0; i < Width / 4; ++i) {
+        const int piece = i % (Width / 8) / 4;
+        Pair& picked = pieces[i / (Width / 8) * 4 + i % 4];
+        picked = piece == 0 || piece == turn ? parked[i] : picked;
       }
+      write(pieces, col + 16 * turn);
+      if (!kGated) write(pieces + 4, col + kHalf + 16 * turn);
     };
 
     for (int index = first_task(), parity = 0;; index += task_step(), parity ^= 1) {
@@ -154,12 +165,13 @@ __global__ __cluster_dims__(2) __launch_bounds__((Groups + 1) * kGroup, 1) void 
         pin(sums);
       }
 #pragma unroll 1
-      for (int done = 0; done < ranks; done += kWidth) start(BFloat16{}, true), finish();
+      for (int left = ranks; left > kWidth / 2; left -= kWidth) start(BFloat16{}, true), finish();
+      if (const int last = ranks % kWidth; last && last <= kWidth / 2) start(BFloat16{}, true, 2), finish();  // half a tile
       row = task.row * kTokens + own_row(), col = task.col * kCols + threadIdx.x % 2 * 8 + threadIdx.x % 4 / 2 * 4;
 #pragma unroll
       for (int i = 0; i < Width / 4; ++i) {
         parked[i] = to_pair(__uint_as_float(sums[2 * i]), __uint_as_float(sums[2 * i + 1]));
-        if (kTurns == 0 && i % 4 == 3) write(i / 4);
+        if (kTurns == 0 && i % 4 == 3) write(parked + i - 3, col + i / 4 * 16);
       }
     }
   };

@@ -8,7 +8,6 @@ namespace iris::mma {
 
 constexpr int kTokens = 128, kLine = 64;  // a tile's rows have so many bytes
 constexpr int kBand = 8;                  // token tiles that stay in the second-level cache while the weight passes by
-enum Epilogue { PLAIN, WITH_GELU, WITH_SWIGLU };  // with SwiGLU, the weight's rows are the gate's and then as many others
 
 // Of 16 bytes in a tile. They are shuffled within each row, so that eight rows' fall in different banks.
 __device__ inline uint32_t place(int row, int chunk) { return row * kLine + (chunk ^ row / (128 / kLine) % (kLine / 16)) * 16; }

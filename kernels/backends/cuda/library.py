@@ -7,7 +7,7 @@ from itertools import product
 import torch
 
 from iris_cli.kernels.backends.cuda.launch import Arguments, Kernel, Launch, Launcher, launches
-from iris_cli.kernels.backends.cuda.shapes import LANES, aligned, ceil
+from iris_cli.kernels.backends.cuda.shapes import LANES, NORM_VALUES, aligned, ceil, holding_rows
 from iris_cli.kernels.backends.native import check
 from iris_cli.kernels.backends.native.check import BF16, FLOATS
 from iris_cli.kernels.backends.native.library import ACTIVATION_NUMBERS, FORMAT_NUMBERS, Optional
@@ -28,7 +28,7 @@ def all_kernels() -> list[Kernel]:
         *(of("elementwise", "activate", *each) for each in product(FLOATS, PACKS, ACTIVATION_NUMBERS.values())),
         *(of("normalize", "normalize", *each) for each in typed),
         *(of("rows", "rope", *each) for each in product(FLOATS, (4, 1), (False, True))),
-        *(of("rows", "norm", *each, False) for each in typed),
+        *(of("rows", "norm", *each, False) for each in product(FLOATS, (4, 1))),
         *(of("group_norm", "group_totals", dtype) for dtype in FLOATS),
         *(of("dequantize", "dequantize", *each) for each in product(FLOATS, FORMAT_NUMBERS.values())),
         of("xoshiro", "normals"),
@@ -40,7 +40,7 @@ def usual_kernels(dtype: torch.dtype) -> list[Kernel]:
     of = Kernel.of
     return [
         *(of("elementwise", "combine", *types, 8) for types in product((F32, dtype), repeat=2)),
-        of("rows", "norm", dtype, 8, False),
+        of("rows", "norm", dtype, 4, False),
         *(of("rows", "rope", dtype, 4, halves) for halves in (True, False)),
         of("elementwise", "activate", dtype, 8, ACTIVATION_NUMBERS["silu"]),
         of("elementwise", "upsample", dtype, 8),
@@ -121,10 +121,9 @@ class GpuLibrary(Launcher):
     ) -> Iterator[Launch]:
         check.norm(out, x, value, gate, value_weight, weight, scale, shift)
         update, affine = (value, gate, value_weight), (weight, scale, shift)
-        pack = _pack(out, x, *update, *affine)
-        kernel = Kernel.of("rows", "norm", out.dtype, pack, False)
+        kernel = Kernel.of("rows", "norm", out.dtype, pack := 4 if aligned(out, x, *update, *affine) else 1, False)
         arguments: Arguments = (out, None, x, *update, float(value_eps), *affine, float(eps), bool(center), 0, False)
-        yield Launch(kernel, *_rows(out, pack, 128), arguments, 4 * out.shape[1], overlaps=True)
+        yield Launch(kernel, *holding_rows(out, NORM_VALUES[pack]), arguments, overlaps=True)
 
     @launches
     def head_norm_rope(

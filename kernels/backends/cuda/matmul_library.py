@@ -9,7 +9,7 @@ from typing import Literal, get_args
 import torch
 
 from iris_cli.kernels.backends.cuda.launch import Arguments, Kernel, Launch, Launcher, Rest, TileMap, launches
-from iris_cli.kernels.backends.cuda.shapes import LANES, aligned, ceil, on_hopper
+from iris_cli.kernels.backends.cuda.shapes import NORM_VALUES, QUANTIZER_VALUES, aligned, ceil, holding_rows, on_hopper
 from iris_cli.kernels.backends.cuda.sources import HOPPER
 from iris_cli.kernels.backends.native import check
 from iris_cli.kernels.backends.native.check import BF16, FLOATS
@@ -17,41 +17,43 @@ from iris_cli.kernels.backends.native.library import ACTIVATION_NUMBERS, Optiona
 from iris_cli.kernels.contract import F32, Activation, Tensor
 from iris_cli.kernels.quant.quantize import KINDS, ROTATIONS
 
-Epilogue = Literal["plain", "gelu_tanh", "swiglu"]  # in the order of `Epilogue` in int8_matmul.cu
+Epilogue = Literal["plain", "gelu_tanh", "swiglu"]  # in the order of their numbers in mma.cuh
 INT8, FP8 = KINDS["int8"], KINDS["fp8"]
-RUN = 16  # neighbouring values that a thread quantises. It takes one such run of a norm's row, and two of any other
-WIDEST = 1024 * 2 * RUN  # row that can be quantised
+RUN = 16  # rows of 8-bit values are whole runs of this many
+WIDEST = 1024 * QUANTIZER_VALUES  # row that can be quantised
 TOKENS = 128  # in a tile of the int8 matmul
 Tile = tuple[int, int]  # on Hopper: its tokens, and its rows of the weight
 GATED_TILE = (128, 256)  # its epilogue is long, and this tile's is hidden behind the next one's steps
-HOPPER_TILES = ((192, 192), GATED_TILE, (64, 64))
-# The cycles that a step takes. The small tile waits for its data, and the wide one has gaps in its multiplying.
-CYCLES = {(192, 192): 1152, (128, 256): 1070, (64, 64): 320}
+HOPPER_TILES = ((192, 192), GATED_TILE, (128, 128), (64, 64))
+# The cycles that a step takes. The small tiles wait for their data, and the wide one has gaps in its multiplying.
+CYCLES = {(192, 192): 1152, (128, 256): 1070, (128, 128): 640, (64, 64): 320}
 
 
 def matmul_kernels(arch: int) -> list[Kernel]:
     """Every instantiation that a launch below may name."""
     found = [*(each for dtype in FLOATS for each in _quantizers(dtype)), *_int8_kernels(arch)]
-    return found + [each for dtype in (BF16, INT8, FP8) if arch == HOPPER for each in _hopper_kernels(dtype)]
+    types = (BF16, INT8, FP8) if arch == HOPPER else ()
+    return found + [each for dtype in types for each in _hopper_kernels(dtype, "plain", "gelu_tanh")]
 
 
 def usual_8bit_kernels(arch: int, dtype: torch.dtype, kind: str) -> list[Kernel]:
     if arch == HOPPER and dtype == BF16:
-        return [*_quantizers(dtype), *_hopper_kernels(KINDS[kind])]
+        return [*_quantizers(dtype), *_hopper_kernels(KINDS[kind], "plain")]
     return [*_quantizers(dtype), *(_int8_kernels(arch) if kind == "int8" else ())]
 
 
-def hopper_kernel(dtype: torch.dtype, tile: Tile, gated: bool) -> Kernel:
-    return Kernel.of("hopper_matmul", "hopper::matmul", dtype, tile[0] // 64, tile[1], gated)
+def hopper_kernel(dtype: torch.dtype, tile: Tile, epilogue: Epilogue) -> Kernel:
+    number = get_args(Epilogue).index(epilogue)
+    return Kernel.of("hopper_matmul", "hopper::matmul", dtype, tile[0] // 64, tile[1], number)
 
 
-def _hopper_kernels(dtype: torch.dtype) -> list[Kernel]:
-    return [hopper_kernel(dtype, *each) for each in (*product(HOPPER_TILES, [False]), (GATED_TILE, True))]
+def _hopper_kernels(dtype: torch.dtype, *ungated: Epilogue) -> list[Kernel]:
+    return [hopper_kernel(dtype, *each) for each in (*product(HOPPER_TILES, ungated), (GATED_TILE, "swiglu"))]
 
 
 def _quantizers(dtype: torch.dtype) -> list[Kernel]:
     plain, activating = (Kernel.of("quantize", "quantize", dtype, each) for each in (False, True))
-    return [plain, activating, Kernel.of("rows", "norm", dtype, 8, True)]
+    return [plain, activating, Kernel.of("rows", "norm", dtype, 4, True)]
 
 
 def _int8_stages(arch: int) -> dict[int, int]:
@@ -85,7 +87,8 @@ class MatmulLibrary(Launcher):
         function: Activation | None,
     ) -> Iterator[Launch]:
         """`lead` and then `function(x) * times`, in the 8 bits of `out`'s type. Any but one of those may be absent."""
-        block, first = _check_target(out, scales, rotation, 2), x if lead is None else lead
+        _check_target(out, scales, rotation)
+        first = x if lead is None else lead
         check.require(first is not None, "an input")
         assert first is not None
         check.require(View.of(lead).cols % RUN == 0 and aligned(lead, x, times), "inputs in aligned runs")
@@ -96,7 +99,7 @@ class MatmulLibrary(Launcher):
         kernel = Kernel.of("quantize", "quantize", first.dtype, function is not None)
         number = 0 if function is None else ACTIVATION_NUMBERS[function]
         arguments: Arguments = (out, scales, lead, x, times, number, rotation, out.dtype == FP8)
-        yield Launch(kernel, (len(out), 1), (block, 1), arguments, overlaps=True)
+        yield Launch(kernel, *holding_rows(out, QUANTIZER_VALUES), arguments, overlaps=True)
 
     @launches
     def quantized_norm(
@@ -117,7 +120,7 @@ class MatmulLibrary(Launcher):
         dtype: torch.dtype,
     ) -> Iterator[Launch]:
         """`norm`, in the 8 bits of `out`'s type. `dtype` is that of `value`."""
-        block, (rows, cols) = _check_target(out, scales, rotation, 1), out.shape
+        rows, cols = _check_target(out, scales, rotation)
         update, affine = (value, gate, value_weight), (weight, scale, shift)
         check.shaped(rows, cols, dtype, value)
         check.shaped(1, cols, F32, gate, value_weight)
@@ -125,9 +128,8 @@ class MatmulLibrary(Launcher):
         check.require(aligned(x, *update, *affine), "rows on 16-byte boundaries")
         arguments: Arguments = (out, scales, x, *update, float(value_eps), *affine, float(eps), bool(center))
         arguments += (rotation, out.dtype == FP8)
-        yield Launch(
-            Kernel.of("rows", "norm", dtype, 8, True), (rows, 1), (block, 1), arguments, 4 * cols, overlaps=True
-        )
+        kernel = Kernel.of("rows", "norm", dtype, 4, True)
+        yield Launch(kernel, *holding_rows(out, NORM_VALUES[4]), arguments, overlaps=True)
 
     @launches
     def int8_matmul(
@@ -202,18 +204,17 @@ class MatmulLibrary(Launcher):
         maps = TileMap(x, tokens), TileMap(weight, width // 2), TileMap(hidden, tokens), TileMap(up, width // 2)
         sizes = struct.pack("2i", *tiles(tile)), ceil(x.shape[1] * x.itemsize, 128), View.of(hidden).cols
         arguments: Arguments = (*maps, Rest(out, first), lead, x_scales, weight_scales, bias, *sizes)
-        kernel, lines = hopper_kernel(x.dtype, tile, gated), (196 << 10) // 128 // sum(tile) * sum(tile)
-        yield on_hopper(kernel, tasks(tile), (*arguments, epilogue == "gelu_tanh"), lines, tokens // 64)
+        kernel, lines = hopper_kernel(x.dtype, tile, epilogue), (196 << 10) // 128 // sum(tile) * sum(tile)
+        yield on_hopper(kernel, tasks(tile), arguments, lines, tokens // 64)
 
 
-def _check_target(out: Tensor, scales: Tensor, rotation: int, runs: int) -> int:
-    """The threads that quantise one of its rows."""
+def _check_target(out: Tensor, scales: Tensor, rotation: int) -> tuple[int, int]:
+    """Its rows and columns."""
     rows, cols = check.matrix(out, (INT8, FP8))
     check.shaped(rows, 1, F32, scales, broadcast=False)
     check.require(rotation == 0 or (rotation in ROTATIONS and out.dtype == INT8), "a known rotation")
     check.require(aligned(out) and cols % max(rotation, RUN) == 0, "rows of whole groups")
-    check.require(cols <= 1024 * runs * RUN, "shorter rows")
-    return ceil(cols, runs * RUN * LANES) * LANES
+    return rows, cols
 
 
 def _check_matmul(

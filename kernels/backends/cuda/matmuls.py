@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from iris_cli.errors import IrisError, first_line
 from iris_cli.kernels.backends.cuda.cuda_library import CudaLibrary
@@ -19,6 +20,7 @@ from iris_cli.kernels.runtime.device import is_out_of_memory
 from iris_cli.kernels.weights import Lora, Patch, Stacked
 
 HOPPER_ROWS = 1024  # below it, too few of our tiles fill the GPU's last wave in bf16, and cuBLAS wins
+NARROW_BIASES = WeakIdKeyDictionary()
 
 
 class MatmulOps(GpuOps):
@@ -103,7 +105,7 @@ class MatmulOps(GpuOps):
         if weight.scales is None and not weight.loras:
             assert isinstance(x, Tensor)
             if weight.bias is not None and _suits_cublas_epilogue(x, weight, out):
-                return torch.addmm(weight.bias[0].to(x.dtype), x, weight.data.T, out=out)
+                return torch.addmm(_narrow_bias(weight.bias, x.dtype), x, weight.data.T, out=out)
         elif self._fuses(x, weight, out):
             self._fused(x, weight, out, "plain")
             return out
@@ -119,7 +121,7 @@ class MatmulOps(GpuOps):
             plain = isinstance(x, Tensor) and isinstance(out, Tensor) and _suits_cublas_epilogue(x, weight, out)
             if plain and weight.bias is not None:
                 assert isinstance(x, Tensor) and isinstance(out, Tensor)
-                bias = weight.bias[0].to(x.dtype)
+                bias = _narrow_bias(weight.bias, x.dtype)
                 return torch._addmm_activation(bias, x, weight.data.T, use_gelu=True, out=out)
         return super().activated_linear(function, x, weight, out)
 
@@ -217,6 +219,16 @@ class MatmulOps(GpuOps):
 def _dense(weight: Weight) -> bool:
     """Whether it is one matrix of plain values."""
     return len(weight.parts) == 1 and isinstance(weight.parts[0], Tensor)
+
+
+def _narrow_bias(bias: Tensor, dtype: torch.dtype) -> Tensor:
+    """As cuBLAS takes it. It is cast once, and kept for as long as the bias is."""
+    if dtype == F32:
+        return bias[0]
+    narrow: Tensor | None = NARROW_BIASES.get(bias)
+    if narrow is None or narrow.dtype != dtype:
+        NARROW_BIASES[bias] = narrow = bias[0].to(dtype)
+    return narrow
 
 
 def _suits_cublas_epilogue(x: Tensor, weight: Weight, out: Tensor) -> bool:

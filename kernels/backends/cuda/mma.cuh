@@ -7,6 +7,13 @@
 #pragma once
 #include "common.cuh"
 
+namespace iris {
+
+// What follows a matmul. With SwiGLU, the weight's rows are the gate's and then as many others.
+enum { PLAIN, WITH_GELU, WITH_SWIGLU };
+
+}  // namespace iris
+
 namespace iris::mma {
 
 // d = a @ b.T + c. The bytes of b are signed, and those of a too unless `Unsigned`.

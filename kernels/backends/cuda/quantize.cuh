@@ -1,10 +1,8 @@
 // A row of values to 8 bits and a scale: FP8, or int8 after the rotation of kernels/quant/quantize.py. Not for HIP.
 #pragma once
-#include "common.cuh"
+#include "held.cuh"
 
 namespace iris {
-
-constexpr int kRun = 16;  // neighbouring values that a thread holds
 
 struct Target {
   View out, scales;
@@ -14,74 +12,66 @@ struct Target {
 
 // Of magnitudes. Unlike fmaxf it keeps a NaN, which must reach the row's scale, since int8 has none.
 struct Larger {
-  __device__ float operator()(float a, float b) const { return __int_as_float(max(__float_as_int(a), __float_as_int(b))); }
+  static constexpr float kNeutral = 0;
+  __device__ float operator()(float a, float b) const {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return __uint_as_float(max(__float_as_uint(a), __float_as_uint(b)));
+#endif
+  }
 };
 
 // The matrix of order 4 gives half the sum of four values, less each of them, in reverse order. The larger ones apply it
 // to each base-4 digit of the column's number. Nothing is moved for the reversing: the caller reverses the whole group.
-// A thread has the first two digits to itself, shares the third with three other lanes, and has `Runs` of the fourth.
-template <int Runs>
-__device__ void rotate(float (&v)[Runs][kRun], int size) {
+template <int Digit, int LaneBits>
+__device__ void rotate(Held<LaneBits>& v) {
+  constexpr int kOwn = 4 >> count_bits(LaneBits >> 2 * Digit & 3);  // of the four values. Other lanes have the rest
+  constexpr int kLanesApart = 1 << count_bits(LaneBits % (1 << 2 * Digit)), kApart = (1 << 2 * Digit) / kLanesApart;
 #pragma unroll
-  for (auto& run : v) {
-    if (size < 16) continue;
+  for (int set = 0; set < v.kValues / kOwn; ++set) {
+    const int first = set / kApart * kApart * kOwn + set % kApart;
+    float sum = v[first];
 #pragma unroll
-    for (int step = 0; step < 8; ++step) {
-      const int apart = step < 4 ? 1 : 4, first = step < 4 ? 4 * step : step - 4;
-      const float sum = (run[first] + run[first + apart]) + (run[first + 2 * apart] + run[first + 3 * apart]);
+    for (int i = 1; i < kOwn; ++i) sum += v[first + i * kApart];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) run[first + i * apart] = 0.5f * sum - run[first + i * apart];
-    }
-    if (size < 64) continue;
+    for (int lanes = 1; lanes * kOwn < 4; lanes *= 2) sum += exchange(sum, lanes * kLanesApart);
 #pragma unroll
-    for (float& each : run) {
-      const float two = each + exchange(each, 1);
-      each = 0.5f * (two + exchange(two, 2)) - each;
-    }
-  }
-  if (size < 256) return;
-#pragma unroll
-  for (int i = 0; i < kRun; ++i) {
-    const float two = v[0][i] + (Runs == 2 ? v[Runs - 1][i] : exchange(v[0][i], 8)), sum = two + exchange(two, 4);
-#pragma unroll
-    for (auto& run : v) run[i] = 0.5f * sum - run[i];
+    for (int i = 0; i < kOwn; ++i) v[first + i * kApart] = 0.5f * sum - v[first + i * kApart];
   }
 }
 
-// Writes this block's row. read(run, values) gives a run of it, of which a thread takes one or two.
-template <int Runs, class Read>
-__device__ void quantize_row(const Target& target, Read read) {
+// Writes this block's row. Past its end, v holds zeros.
+template <int LaneBits>
+__device__ void quantize_row(const Target& target, Held<LaneBits>& v) {
+  constexpr int N = LaneBits & -LaneBits;  // neighbours that a lane holds
   __shared__ float partial[kLanes];
-  const int runs = target.out.cols / kRun;
-  const int first = Runs == 1 ? threadIdx.x : threadIdx.x / 8 * 16 + threadIdx.x % 8;
-  float v[Runs][kRun], peak = 0;
+  if (target.rotation >= 16) rotate<0>(v), rotate<1>(v);
+  if (target.rotation >= 64) rotate<2>(v);
+  if (target.rotation >= 256) rotate<3>(v);
+  float peak = 0;
 #pragma unroll
-  for (int r = 0; r < Runs; ++r) read(min(first + 8 * r, runs - 1), v[r]);  // with no branch, so that the loads go together
-  rotate(v, target.rotation);
-#pragma unroll
-  for (int r = 0; r < Runs; ++r) {
-    const int magnitude = first + 8 * r < runs ? 0x7fffffff : 0;
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) peak = Larger{}(peak, __int_as_float(__float_as_int(v[r][i]) & magnitude));
-  }
+  for (float each : v.item) peak = Larger{}(peak, fabsf(each));
   const float scale = Larger{}(reduce_block(peak, partial, Larger{}) / (target.fp8 ? 448 : 127), 1e-30f), factor = 1 / scale;
   if (threadIdx.x == 0) at<float, 1>(target.scales, block_row(), 0).item[0] = scale;
+
+  const auto write = [&](auto two) {  // two(pack, i) has the bytes of a pack's values i and i + 1
 #pragma unroll
-  for (int r = 0; r < Runs; ++r) {
-    Pack<uint32_t, 4> words;
-    const auto fill = [&](auto two) {
+    for (int pack = 0; pack < v.kValues; pack += N) {
+      Pack<uint32_t, N / 4> words;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) words.item[i] = __byte_perm(two(4 * i), two(4 * i + 2), 0x5410);
-    };
-    const auto byte = [&](int i) { return __float_as_uint(v[r][i] * factor + 0x1.8p23f); };  // rounds into the lowest bits
-    if (target.fp8) fill([&](int i) { return to_fp8(v[r][i] * factor, v[r][i + 1] * factor); });
-    else if (target.rotation) fill([&](int i) { return __byte_perm(byte(kRun - 1 - i), byte(kRun - 2 - i), 0x40); });
-    else fill([&](int i) { return __byte_perm(byte(i), byte(i + 1), 0x40); });
-    if (const int run = first + 8 * r; run < runs) {
-      const int reversed = run ^ max(target.rotation / kRun - 1, 0);
-      reinterpret_cast<Pack<uint32_t, 4>&>(at<uint8_t, kRun>(target.out, block_row(), reversed * kRun)) = words;
+      for (int i = 0; i < N; i += 4) words.item[i / 4] = __byte_perm(two(pack, i), two(pack, i + 2), 0x5410);
+      const int col = (v.first + v.offset(pack)) ^ max(target.rotation - N, 0);
+      if (v.has(pack)) reinterpret_cast<decltype(words)&>(at<uint8_t, N>(target.out, block_row(), col)) = words;
     }
-  }
+  };
+  const auto bytes = [&](int first, int second) {  // the addition rounds into the lowest bits
+    return __byte_perm(__float_as_uint(v[first] * factor + 0x1.8p23f), __float_as_uint(v[second] * factor + 0x1.8p23f), 0x40);
+  };
+  if (target.fp8) write([&](int pack, int i) { return to_fp8(v[pack + i] * factor, v[pack + i + 1] * factor); });
+  else if (target.rotation) write([&](int pack, int i) { return bytes(pack + N - 1 - i, pack + N - 2 - i); });
+  else write([&](int pack, int i) { return bytes(pack + i, pack + i + 1); });
 }
 
 }  // namespace iris

@@ -1,89 +1,61 @@
 // Kernels that reduce along a row: the modulated norms, head norm with rotation, and softmax.
-#include "common.cuh"
+#include "held.cuh"
 #ifndef __HIPCC__
 #include "quantize.cuh"
 #endif
 
 namespace iris {
 
-// A block takes one row. Each thread parks its own elements in shared memory, so x is read once.
+// A block takes one row and holds it in registers, so x is read once.
 template <class T, int N, bool Quantized>
-__global__ void norm_kernel(View out, View scales, View x, View value, View gate, View value_weight, float value_eps,
-                            View weight, View scale, View shift, float eps, bool center, int rotation, bool fp8) {
-  extern __shared__ float4 row_storage[];
+__global__ void __launch_bounds__(1024)
+    norm_kernel(View out, View scales, View x, View value, View gate, View value_weight, float value_eps, View weight,
+                View scale, View shift, float eps, bool center, int rotation, bool fp8) {
   __shared__ float partial[3][kLanes];
-  float* const parked = &row_storage->x;
   await_inputs();
-  const int64_t row = block_row();
-  const int cols = out.cols, packs = cols / N;
+  Held<N == 4 ? 0b11'1100 : 0b1'1111> v(out.cols);  // four packs each, or eight single values
+  const auto read = [&](const View& source, auto take) {
+    if (source.data) v.template read<float, N>(source, take);
+  };
+  const auto mean = [&](float (&own_partial)[kLanes], auto term) {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < v.kValues; ++i) sum += term(i);
+    return __fdividef(reduce_block(sum, own_partial, Sum{}), v.cols);
+  };
 
-  float value_factor = 0;
-  if (value_weight.data) {
-#pragma unroll 4
-    for (int p = threadIdx.x; p < packs; p += blockDim.x) {
-      const auto a = load<T, N>(value, row, p * N);
-#pragma unroll
-      for (int i = 0; i < N; ++i) value_factor += a[i] * a[i];
-    }
-    value_factor = rsqrtf(reduce_block(value_factor, partial[2], Sum{}) / cols + value_eps);
-  }
-
-  float sum = 0;
-  for (int p = threadIdx.x; p < packs; p += blockDim.x) {
-    auto v = load<float, N>(x, row, p * N);
-    if (value.data) {
-      const auto a = load<T, N>(value, row, p * N);
-      auto g = load_or<float, N>(gate, row, p * N, 1);
-      if (value_weight.data) {
-        const auto w = load<float, N>(value_weight, row, p * N);
-#pragma unroll
-        for (int i = 0; i < N; ++i) {
-          const float bounded = gate.data ? 1 - __fdividef(2, __expf(2 * g[i]) + 1) : 1;  // tanh
-          g.item[i] = bounded * w[i] * value_factor;
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < N; ++i) v.item[i] += g[i] * a[i];
-      at<float, N>(x, row, p * N) = v;
-    }
-#pragma unroll
-    for (int i = 0; i < N; ++i) sum += parked[i * packs + p] = v[i];
-  }
-  const float mean = center ? reduce_block(sum, partial[0], Sum{}) / cols : 0;
-
-  float squares = 0;
-  for (int p = threadIdx.x; p < packs; p += blockDim.x) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const float d = parked[i * packs + p] - mean;
-      squares += d * d;
-    }
-  }
-  const float factor = rsqrtf(reduce_block(squares, partial[1], Sum{}) / cols + eps);
-
-  for (int p = threadIdx.x; p < packs; p += blockDim.x) {
-    const auto w = load_or<float, N>(weight, row, p * N, 1);
-    const auto a = load_or<float, N>(scale, row, p * N, 0), b = load_or<float, N>(shift, row, p * N, 0);
-    const auto result = [&](int i) { return (parked[i * packs + p] - mean) * factor * w[i] * (1 + a[i]) + b[i]; };
-    if constexpr (Quantized) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) parked[i * packs + p] = result(i);
+  v.template read<float, N>(x, [&](int i, float a) { v[i] = a; });
+  if (value.data) {
+    float added[v.kValues];
+    v.template read<T, N>(value, [&](int i, float a) { added[i] = a; });
+    if (value_weight.data) {
+      const float factor = rsqrtf(mean(partial[2], [&](int i) { return added[i] * added[i]; }) + value_eps);
+      read(value_weight, [&](int i, float w) { added[i] *= w * factor; });
+      read(gate, [&](int i, float g) { added[i] *= 1 - __fdividef(2, __expf(2 * g) + 1); });  // tanh
     } else {
-      store<T, N>(out, row, p * N, result);
+      read(gate, [&](int i, float g) { added[i] *= g; });
     }
-  }
-#ifndef __HIPCC__
-  if constexpr (Quantized) {
-    __syncthreads();
-    quantize_row<1>({out, scales, rotation, fp8}, [&](int run, float (&v)[kRun]) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        const auto two = reinterpret_cast<const Pack<float, kRun / N>*>(parked + i * packs)[run];
-        v[i] = two[0], v[N + i] = two[1];
-      }
-    });
+    for (int i = 0; i < v.kValues; ++i) v[i] += added[i];
+    v.template write<float, N>(x);
   }
+
+  if (center) {
+    const float middle = mean(partial[0], [&](int i) { return v[i]; });
+#pragma unroll
+    for (int i = 0; i < v.kValues; ++i) v[i] -= v.has(i / N * N) ? middle : 0;
+  }
+  const float factor = rsqrtf(mean(partial[1], [&](int i) { return v[i] * v[i]; }) + eps);
+#pragma unroll
+  for (float& each : v.item) each *= factor;
+  read(weight, [&](int i, float w) { v[i] *= w; });
+  read(scale, [&](int i, float a) { v[i] += v[i] * a; });
+  read(shift, [&](int i, float b) { v[i] += b; });
+
+#ifndef __HIPCC__
+  if constexpr (Quantized) return quantize_row({out, scales, rotation, fp8}, v);
 #endif
+  v.template write<T, N>(out);
 }
 
 // P pairs of a head, starting at pair `first`: item 2i and item 2i + 1 rotate together.

@@ -1,9 +1,12 @@
 """The alignment and the launch shapes that several kernels share."""
 
 from iris_cli.kernels.backends.cuda.launch import Arguments, Kernel, Launch
+from iris_cli.kernels.backends.native import check
 from iris_cli.kernels.contract import Tensor
 
 LANES = 32  # as in platform.cuh
+# The values of a row that a thread holds: in a norm, by the size of its packs, and in the quantiser.
+NORM_VALUES, QUANTIZER_VALUES = {4: 16, 1: 8}, 32
 HOPPER_GROUP, HOPPER_LINE = 128, 128  # kGroup and kLine in hopper.cuh
 
 
@@ -19,6 +22,12 @@ def aligned(*matrices: Tensor | None) -> bool:
             if x.data_ptr() % 16 or cols % pack or (rows > 1 and x.stride(0) % pack):
                 return False
     return True
+
+
+def holding_rows(x: Tensor, values: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The grid and the block, with a block for each row and a thread for that many of its values."""
+    check.require(x.shape[1] <= 1024 * values, "shorter rows")
+    return (len(x), 1), (ceil(x.shape[1], values * LANES) * LANES, 1)
 
 
 def on_hopper(kernel: Kernel, tasks: int, arguments: Arguments, ring_lines: int, groups: int = 2) -> Launch:
