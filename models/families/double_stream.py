@@ -1,7 +1,8 @@
 """The double-stream block of Esser and others (2024): text and image have weights of their own, and attend together."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from iris_cli.kernels.contract import F32, Operand, Ops, Tensor, Update, Weight
@@ -31,12 +32,21 @@ class Stream(NamedTuple):
     """Rows that share their weights and their modulation."""
 
     name: str  # of the weights: text or image
-    rows: slice
+    rows: slice  # with a start and a stop
     vectors: Sequence[Tensor]  # shift, scale and gate for attention, and the same for the MLP
 
 
+def _by_weights(streams: Sequence[Stream]) -> Iterator[tuple[str, slice, list[tuple[slice, Stream]]]]:
+    """Neighbours with the same weights share each matmul. For each group: its name, its rows and their parts."""
+    for name, group in groupby(streams, lambda stream: stream.name):
+        members = list(group)
+        start, stop = members[0].rows.start, members[-1].rows.stop
+        parts = [(slice(each.rows.start - start, each.rows.stop - start), each) for each in members]
+        yield name, slice(start, stop), parts
+
+
 class DoubleStream(ABC):
-    """One pass. A block is `project`, attention over all rows, and `mix` for each stream.
+    """One pass. A block is `project`, attention over all rows, and `mix`.
 
     A block returns its output as an update, which the next norm adds to the residual `x` as it reads it.
     """
@@ -64,19 +74,27 @@ class DoubleStream(ABC):
 
     def project(self, w: Layer, streams: Sequence[Stream], updates: Sequence[Update | None], qkv: Tensor) -> None:
         """Write each stream's queries, keys and values to its rows of `qkv`."""
-        for (name, rows, (shift, scale, *_)), update in zip(streams, updates, strict=True):
+        pending = {stream.rows.start: update for stream, update in zip(streams, updates, strict=True)}
+        for name, rows, parts in _by_weights(streams):
             weight, out = w[f"{name}.qkv"], qkv[rows]
-            h = self.norm(rows, self.ops.operand(len(out), self.width, weight), update, shift, scale)
+            h = self.ops.operand(len(out), self.width, weight)
+            for part, (_, own, (shift, scale, *_)) in reversed(parts):  # the last rows are still in the cache
+                self.norm(own, h[part], pending[own.start], shift, scale)
             self.ops.linear(h, weight, out)
             self.rotate(qkv, rows, w, f"{name}.")
 
-    def mix(self, w: Layer, stream: Stream, attended: Tensor) -> Update:
-        """The rest of a stream's block, from what its rows attended to, at `headroom`'s size."""
-        ops, (name, rows, (_, _, attention_gate, shift, scale, mlp_gate)) = self.ops, stream
-        first, second = w[f"{name}.mlp_in"], w[f"{name}.mlp_out"]
-        update = headroom.update(ops, ops.linear(attended, w[f"{name}.attention_out"]), attention_gate)
-        h = self.norm(rows, ops.operand(len(attended), self.width, first), update, shift, scale)
-        return headroom.update(ops, ops.linear(self.hidden(h, first, second), second), mlp_gate)
+    def mix(self, w: Layer, streams: Sequence[Stream], attended: Tensor) -> list[Update]:
+        """The rest of each stream's block, from what its rows attended to, at `headroom`'s size."""
+        ops, updates = self.ops, []
+        for name, rows, parts in _by_weights(streams):
+            first, second = w[f"{name}.mlp_in"], w[f"{name}.mlp_out"]
+            y = ops.linear(attended[rows], w[f"{name}.attention_out"])
+            h = ops.operand(len(y), self.width, first)
+            for part, (_, own, (_, _, gate, shift, scale, _)) in reversed(parts):
+                self.norm(own, h[part], headroom.update(ops, y[part], gate), shift, scale)
+            y = ops.linear(self.hidden(h, first, second), second)
+            updates += [headroom.update(ops, y[part], stream.vectors[5]) for part, stream in parts]
+        return updates
 
     @abstractmethod
     def hidden(self, h: Operand, first: Weight, second: Weight) -> Operand:

@@ -2,14 +2,22 @@
 
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from typing import Protocol, Self
 
 from iris_cli.kernels.contract import Tensor, Wrap
 from iris_cli.kernels.weights import Layer
 from iris_cli.models.sampling.prefix import Prefix
 
-# A pass asks for each block in turn, with `w = yield`, and returns the velocity in f32.
-Pass = Generator[None, Layer, Tensor]
+
+class Joining(Protocol):
+    """What a pass yields if it shares work with those beside it. They are all at one noise level."""
+
+    def join(self, passes: Sequence[Self]) -> None:
+        """Called on the first of them, before any block. They then get each block in this order."""
+
+
+# A pass asks for each block in turn, with `w = yield None`, and returns the velocity in f32.
+Pass = Generator[Joining | None, Layer, Tensor]
 Predict = Callable[[Tensor, float, float], Pass]  # from the latent's tokens, the noise level and the next one
 
 
@@ -38,10 +46,12 @@ class Conditioning:
 
 def run_passes(passes: Sequence[Pass], blocks: Iterable[Layer]) -> list[Tensor]:
     velocities = []
-    for block in chain([None], blocks):
+    if joining := [each for each in map(next, passes) if each]:
+        joining[0].join(joining)
+    for block in blocks:
         for each in passes:
             try:
-                next(each) if block is None else each.send(block)
+                each.send(block)
             except StopIteration as done:
                 velocities.append(done.value)
     return velocities

@@ -153,7 +153,7 @@ class Flux3(Model):
         }
         pending: dict[str, Update] = {}
         for _ in range(len(self.transformer.blocks) + len(self.for_references.blocks) * ("references" in spans)):
-            w = yield
+            w = yield None
             name = next(name for name in (*spans, "all") if f"{name}.in" in w)
             rows = spans.get(name, slice(0, len(x)))
             parts = spans if name == "all" else {name: slice(None)}

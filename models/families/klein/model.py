@@ -159,7 +159,7 @@ class Forward(DoubleStream):
         self.embed(text, pictures, stem["image_in"])
         start = 0 if text is None else len(text)
         self.image = slice(start, start + len(pictures[0]))
-        self.streams = [Stream("text", slice(start), self.vectors[:6])] if start else []
+        self.streams = [Stream("text", slice(0, start), self.vectors[:6])] if start else []
         self.streams.append(Stream("image", slice(start, len(rope)), self.vectors[6:12]))
         self.pending: list[tuple[slice, Update | None]] = [(stream.rows, None) for stream in self.streams]
 
@@ -167,7 +167,7 @@ class Forward(DoubleStream):
         """The first picture's velocity."""
         ops, count = self.ops, self.image.stop - self.image.start
         for index in range(self.blocks):
-            w = yield
+            w = yield None
             qkv = ops.empty(len(self.x) + (len(references.rope) if references else 0), 3 * self.width)
             if references:
                 references.fill(index, w, qkv[len(self.x) :])
@@ -193,7 +193,8 @@ class Forward(DoubleStream):
         self.project(w, self.streams, [update for _, update in self.pending], qkv)
         if wanted:
             attended = headroom.shrunk(self.ops, self.attend(qkv, slice(len(self.x))))
-            self.pending = [(stream.rows, self.mix(w, stream, attended[stream.rows])) for stream in self.streams]
+            updates = self.mix(w, self.streams, attended)
+            self.pending = [(stream.rows, update) for stream, update in zip(self.streams, updates, strict=True)]
 
     def attend(self, qkv: Tensor, rows: slice) -> Tensor:
         d = self.width

@@ -240,7 +240,7 @@ class Krea2(Model):
 
         update = None
         for index in range(count):
-            w = yield
+            w = yield None
             first = len(text) if index == count - 1 else 0  # only the image's rows leave the last block
             vectors = columns(modulations[index : index + 1], [d] * 6)
             update = self.stack.block(ops, w, x, rope, vectors, update, ops.attention, first)

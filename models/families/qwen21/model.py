@@ -183,7 +183,7 @@ class Forward:
         canvas = self.embed([self.spans[-1]._replace(inputs=latent)], self.modulation(sigma))
         keys_and_values = self.qkv[: canvas.rows.start, d:]
         for index in range(depth):
-            w = yield
+            w = yield None
             prefix.fill(index, keys_and_values, partial(self.prefix_block, w, last=index == depth - 1))
             self.project(w, canvas)
             self.block(w, canvas)

@@ -9,12 +9,13 @@ from dataclasses import replace
 
 import torch
 
-from iris_cli.kernels.contract import F32, Operand, Ops, Tensor, Update, Weight, columns
+from iris_cli.kernels.contract import F32, Operand, Ops, Tensor, Weight
 from iris_cli.models import headroom
-from iris_cli.models.families.double_stream import DoubleStream, Stream, attention_table, head_norm_table
+from iris_cli.models.families.double_stream import attention_table, head_norm_table
 from iris_cli.models.families.family import Recipe
 from iris_cli.models.families.model import Model
 from iris_cli.models.families.qwen_image import EDIT_MODEL, EDIT_NOTE, EDIT_PIPELINE, MARK_OF_2511, edit_release
+from iris_cli.models.families.qwen_image.forward import EPS, LAST_MLP_SCALE, Forward
 from iris_cli.models.families.sources import Sources
 from iris_cli.models.families.stages import Stage, Workload
 from iris_cli.models.loading import layout
@@ -29,11 +30,10 @@ from iris_cli.models.text.tower import Seen
 from iris_cli.models.vae.wan import WanVae
 
 PICTURE = "Picture {n}: <|vision_start|><|image_pad|><|vision_end|>"
-EPS, THETA, TIME_SIZE = 1e-6, 10000, 256
+THETA, TIME_SIZE = 10000, 256
 EDIT_STEPS = 40
 MOST_LEVELS = 257  # one for each step, and the references'
 KEPT_BYTES = 1 << 30  # of the modulations of the last schedules, on the host
-LAST_MLP_SCALE = 1 / 8  # in f16, beyond `headroom`'s: the last block's MLP reaches tens of millions
 NO_REFERENCES = (
     f"Qwen-Image takes no references; use --init in place of -i, or -d {EDIT_MODEL} "
     "(with --transformer, for a file of Edit 2511 that isn't named so)"
@@ -172,7 +172,7 @@ class QwenImage(Model):
         for index, w in enumerate(weights.blocks):
             blocks[:, index] = through(w["modulation"]).view(-1, 2, 6, d)
         table[:, -2 * d :] = through(stem["last_modulation"])
-        if (small := headroom.scale(ops)) != 1:  # see `Forward`
+        if (small := headroom.scale(ops)) != 1:  # see `Rows` in forward.py
             blocks[..., 0, :] *= small
             blocks[..., 1, :] = (1 + blocks[..., 1, :]) * small - 1
             blocks[:, -1, :, 5] /= LAST_MLP_SCALE
@@ -192,69 +192,8 @@ class QwenImage(Model):
         clean = ops.upload(conditioning.modulations[0.0], F32) if references and self.clean_references else None
 
         def predict(latent: Tensor, sigma: float, target: float) -> Pass:
-            forward = Forward(ops, rope, self.width, self.heads)
-            forward.embed(embedded, [latent, *references], stem["image_in"])
-            image = slice(len(text), len(text) + len(latent))
-            return forward.run(stem, image, ops.upload(conditioning.modulations[sigma], F32), clean)
+            forward = Forward(ops, rope, self.width, self.heads, embedded, conditioning.modulations[sigma])
+            forward.embed(None, [latent, *references], stem["image_in"])
+            return forward.run(stem, len(latent), clean)
 
         return predict
-
-
-class Forward(DoubleStream):
-    """In f16 even q, k and v overflow. So the modulation shrinks their input, and attention's output is born small."""
-
-    def __init__(self, ops: Ops, rope: Tensor, width: int, heads: int) -> None:
-        super().__init__(ops, rope, width, heads, EPS)
-        self.mlp_scale = headroom.scale(ops)
-        self.head_eps = EPS * headroom.scale(ops) ** 2
-
-    def run(self, stem: Layer, image: slice, noisy: Tensor, clean: Tensor | None) -> Pass:
-        """`noisy` has the modulations of this noise level, and `clean` those of the references, if they differ."""
-        ops, d = self.ops, self.width
-        blocks, updates = noisy.shape[1] // (12 * d), list[Update | None]([None] * (2 if clean is None else 3))
-        for index in range(blocks):
-            w = yield
-            last, vectors = index == blocks - 1, columns(noisy[:, 12 * d * index :], [d] * 12)
-            streams = [
-                Stream("text", slice(image.start), vectors[:6]),
-                Stream("image", slice(image.start, None) if clean is None else image, vectors[6:]),
-            ]
-            if clean is not None:
-                streams.append(
-                    Stream("image", slice(image.stop, None), columns(clean[:, (12 * index + 6) * d :], [d] * 6))
-                )
-            if headroom.scale(ops) != 1:
-                w = self._in_f16(w, last)
-
-            qkv = ops.empty(len(self.x), 3 * d)
-            self.project(w, streams, updates, qkv)
-            q, k, v = columns(qkv, [d] * 3)
-            attended = ops.attention(q[image] if last else q, k, v, self.heads)
-            del qkv, q, k, v
-            if last:  # only the image's rows leave it
-                updates = [self.mix(w, streams[1]._replace(rows=image), attended)]
-            else:
-                updates = [self.mix(w, stream, attended[stream.rows]) for stream in streams]
-            del attended
-
-        scale, shift = columns(noisy[:, -2 * d :], [d] * 2)
-        h = self.norm(image, ops.empty(image.stop - image.start, d), updates[0], shift, scale)
-        return ops.linear(h, stem["out"], ops.empty(len(h), stem["out"].rows, dtype=F32))
-
-    def _in_f16(self, w: Layer, last: bool) -> Layer:
-        """The block with its biases at the size of what they are added to."""
-        small = headroom.scale(self.ops)
-        self.mlp_scale = small * LAST_MLP_SCALE if last else small
-        return w | {
-            f"{stream}.{name}": headroom.with_bias_times(self.ops, w[f"{stream}.{name}"], factor)
-            for stream in ("text", "image")
-            for name, factor in (("qkv", small), ("attention_out", small), ("mlp_out", self.mlp_scale))
-        }
-
-    def hidden(self, h: Operand, first: Weight, second: Weight) -> Operand:
-        ops, shape = self.ops, (len(h), 4 * self.width)
-        if self.mlp_scale == 1:
-            return ops.activated_linear("gelu_tanh", h, first, ops.operand(*shape, second))
-        ops.activated_linear("gelu_tanh", h, first, out := ops.empty(*shape))
-        ops.add(out, out, alpha=self.mlp_scale - 1)
-        return out

@@ -157,7 +157,7 @@ class ZImage(Model):
 
         update = None
         for index in range(len(self.transformer.blocks)):
-            w = yield
+            w = yield None
             rows = slice(split if index < self.refiners else None)
             if index == self.refiners:
                 self._apply(ops, x[:split], update)

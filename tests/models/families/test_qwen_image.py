@@ -30,9 +30,11 @@ from random_model import family_sizes, load_diffusers, random_pipeline
 
 from iris_cli import IrisError, Pipeline, Request
 from iris_cli.kernels.backends import open_backend
+from iris_cli.kernels.contract import FLAT
 from iris_cli.models.families.model import open_model
 from iris_cli.models.families.qwen_image import MARK_OF_2511
 from iris_cli.models.families.qwen_image.model import QwenImage
+from iris_cli.models.sampling.passes import Conditioning, run_passes
 from iris_cli.models.sampling.samplers import SAMPLERS
 
 CAT = Request("a red cat", width=64, height=64, steps=2, seed=1)
@@ -79,6 +81,24 @@ def test_the_transformer_with_references(made, backend):
     want = oracle.transformer(rows, text, timestep=torch.tensor([0.6]), img_shapes=shapes).sample[0, :15]
     got = velocity(open_model(folder), ops, text[0], ops.upload(tokens), 0.6, 0.0, [*map(ops.upload, references)])
     assert relative_error(got, want) <= 1e-4
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_passes_side_by_side_read_the_texts_weights_once(made, monkeypatch, backend):
+    model, ops = open_model(made("qwen-image")[0]), open_backend(backend, None, "f32", print)
+    texts, latents = [torch.randn(rows, 128) for rows in (7, 2, 7)], [ops.upload(torch.randn(15, 64)) for _ in range(3)]
+    weights = placed(ops, model.transformer)
+    modulations = model.modulations(ops, lambda _: placed(ops, model.modulation), [0.6])
+    conditionings = [Conditioning(ops.upload(text), 3, 5, FLAT, modulations=modulations) for text in texts]
+    passes = [model.predictor(ops, weights.stem, c)(x, 0.6, 0.0) for c, x in zip(conditionings, latents, strict=True)]
+    used, linear = [], ops.linear
+    monkeypatch.setattr(ops, "linear", lambda x, weight, *out: used.append(id(weight)) or linear(x, weight, *out))
+
+    together = run_passes(passes, weights.blocks)
+    counts = {name: used.count(id(weights.blocks[0][name])) for name in ("text.qkv", "text.mlp_out", "image.qkv")}
+    assert counts == {"text.qkv": 1, "text.mlp_out": 1, "image.qkv": 3}
+    for text, latent, got in zip(texts, latents, together, strict=True):
+        assert relative_error(got, ops.device.download(velocity(model, ops, text, latent, 0.6, 0.0))) <= 1e-5
 
 
 def theirs(oracle, prompt, steps, **options):
