@@ -59,7 +59,7 @@ def emulation(old="", new=""):
         change(folder / "table.h", "reinterpret_cast<const void*>(kernel)", "entry(kernel)")
         return [*(path.rename(path.with_suffix(".cpp")) for path in units), STANDINS / "lanes.cpp"]
 
-    flags = ("-D__HIPCC__", f"-I{STANDINS}", "-fPIC", "-fvisibility=hidden", "-fno-extern-tls-init")
+    flags = ("-D__HIPCC__", f"-I{STANDINS}", "-fPIC", "-fvisibility=hidden")
     flags += (f"-DCHANGED={len(new)}",)  # for a key of its own
     return replace(real, compiler=lambda: ["c++"], flags=flags, translate=translate)
 

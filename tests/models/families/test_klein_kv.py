@@ -136,9 +136,9 @@ def test_a_pass_that_is_cut_short_leaves_nothing_behind(folder, monkeypatch):
     want = opened(folder).generate(EDIT).image
 
     def failing(error):
-        def fail(self, w, stream, attended):
-            if stream.name == "image":
-                return mix(self, w, stream, attended)
+        def fail(self, w, streams, attended):
+            if streams[0].name == "image":  # only the references run without text
+                return mix(self, w, streams, attended)
             monkeypatch.setattr(Forward, "mix", mix)  # the references' first block is kept by now
             raise error
 

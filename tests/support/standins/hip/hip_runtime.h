@@ -1,6 +1,7 @@
 // Enough of HIP for a C++ compiler to build the hipified kernels, with AMD's meaning of a shuffle.
 #pragma once
 #include <math.h>
+#include <string.h>
 
 #include <functional>
 #include <tuple>
@@ -29,11 +30,6 @@ using __half = _Float16;
 
 inline dim3 gridDim, blockDim, blockIdx;
 #define threadIdx dim3(lanes::self() % blockDim.x, lanes::self() / blockDim.x)
-// The kernels' two names for the shared memory that a launch sizes.
-namespace iris {
-inline thread_local __attribute__((used)) float parked[16 << 10];
-inline thread_local __attribute__((used)) float4 row_storage[4 << 10];
-}  // namespace iris
 
 inline void __syncthreads() { lanes::barrier(); }
 
@@ -46,6 +42,7 @@ inline float __shfl_xor(float value, int mask, int width = warpSize) {
 
 #define __expf expf
 inline float __fdividef(float a, float b) { return a / b; }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline float rsqrtf(float v) { return 1 / sqrtf(v); }
 inline int __clz(unsigned v) { return v ? __builtin_clz(v) : 32; }
 
