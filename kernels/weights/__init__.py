@@ -38,11 +38,6 @@ class Weight:
     def rows(self) -> int:
         return sum(part.shape[0] for part in self.parts) if self.scales is None else len(self.scales)
 
-    @property
-    def plain(self) -> bool:
-        """Whether a matmul needs no more than its parts and scales: nothing dequantised, and nothing added."""
-        return self.bias is None and not self.loras and all(isinstance(part, Tensor) for part in self.parts)
-
     def map(self, change: Callable[[Tensor], Tensor]) -> "Weight":
         """With every tensor in it changed, always in the same order."""
         return Weight(

@@ -142,7 +142,8 @@ class GpuLibrary(Launcher):
         """`out = softmax(scale * x)` along each row."""
         check.shaped(*check.matrix(out), F32, x)
         pack = _pack(*(matrices := (out, x)))
-        yield Launch(Kernel.of("rows", "softmax", out.dtype, pack), *_rows(out, pack, 512), (*matrices, float(scale)))
+        grid, block = (len(out), 1), (min(512, ceil(out.shape[1] // pack, LANES) * LANES), 1)
+        yield Launch(Kernel.of("rows", "softmax", out.dtype, pack), grid, block, (*matrices, float(scale)))
 
     @launches
     def group_stats(self, stats: Tensor, x: Tensor, prior: Optional, scratch: Tensor) -> Iterator[Launch]:
@@ -188,8 +189,3 @@ def _tiles(x: Tensor, pack: int, rows_per_thread: int = 1) -> tuple[tuple[int, i
     across = _power_of_two(packs, TILE_WIDTH)
     down = THREADS // across
     return (ceil(len(x), down * rows_per_thread), ceil(packs, across)), (across, down)
-
-
-def _rows(x: Tensor, pack: int, threads: int) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The grid and the block, with a block of at most that many threads for each row."""
-    return (len(x), 1), (min(threads, ceil(x.shape[1] // pack, LANES) * LANES), 1)
